@@ -1,0 +1,1 @@
+"""Tensor-parallel generation from GPT-3 and LLaMA checkpoints."""

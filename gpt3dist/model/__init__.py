@@ -1,0 +1,1 @@
+"""The one model definition. GPT-3 and LLaMA are configurations of it."""

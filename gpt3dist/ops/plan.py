@@ -1,0 +1,83 @@
+"""One step's work as a flat run of integers: all that a rank needs besides its weights."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 16
+
+Ints = Sequence[int] | NDArray[np.integer]
+_HEADER = 5
+
+
+class Plan:
+    """Rows are tokens, never padded. A sequence's rows are adjacent, in rising position.
+
+    `data` is [draft, rows, outputs, copies, pages] followed by the arrays below, in order.
+    In each layer pages are copied, then every row's KV is written, then attention runs, so a
+    row may read pages that an earlier sequence of the same step fills.
+    """
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: NDArray[np.int32]) -> None:
+        self.data = data
+
+    @classmethod
+    def build(
+        cls,
+        tokens: Ints,
+        positions: Ints,
+        tables: Ints,
+        outputs: Ints,
+        pages: Ints,
+        copies: Ints = (),
+        draft: bool = False,
+    ) -> Self:
+        header = (draft, len(tokens), len(outputs), len(copies) // 2, len(pages))
+        parts = (header, tokens, positions, tables, outputs, copies, pages)
+        return cls(np.concatenate(parts, dtype=np.int32, casting="unsafe"))
+
+    @property
+    def draft(self) -> bool:
+        """Run the 4-bit copy of the weights. Its KV must be overwritten by a real step."""
+        return bool(self.data[0])
+
+    @property
+    def rows(self) -> int:
+        return int(self.data[1])
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return self._per_row(0)
+
+    @property
+    def positions(self) -> NDArray[np.int32]:
+        return self._per_row(1)
+
+    @property
+    def tables(self) -> NDArray[np.int32]:
+        """For each row, where its sequence's page table starts in `pages`."""
+        return self._per_row(2)
+
+    @property
+    def outputs(self) -> NDArray[np.int32]:
+        """The rows whose logits are wanted, rising."""
+        start = _HEADER + 3 * self.rows
+        return self.data[start : start + self.data[2]]
+
+    @property
+    def copies(self) -> NDArray[np.int32]:
+        """[n, 2] source and destination pages. No destination is also a source."""
+        start = _HEADER + 3 * self.rows + self.data[2]
+        return self.data[start : start + 2 * self.data[3]].reshape(-1, 2)
+
+    @property
+    def pages(self) -> NDArray[np.int32]:
+        return self.data[len(self.data) - self.data[4] :]
+
+    def _per_row(self, index: int) -> NDArray[np.int32]:
+        start = _HEADER + index * self.rows
+        return self.data[start : start + self.rows]

@@ -1,0 +1,127 @@
+"""Operators in plain torch."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Limits, Norm, Weight
+from gpt3dist.ops.plan import PAGE_TOKENS, Plan
+from gpt3dist.ops.reference import fused
+from gpt3dist.ops.reference.attention import PagedBatch, split_heads
+from gpt3dist.ops.reference.int8 import Int8Matrix
+from gpt3dist.ops.reference.selection import TorchLogits
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(
+        self,
+        dtype: torch.dtype = torch.float32,
+        quantize: str | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.dtype, self.quantize, self.device = dtype, quantize, torch.device(device)
+
+    def matrix(
+        self, parts: Sequence[Weight], *, gated: bool = False, chunk: int = 0
+    ) -> Tensor | Int8Matrix:
+        if self.quantize:
+            return Int8Matrix(parts, chunk, self.device)
+        return nn.Parameter(torch.cat([self._floats(part) for part in parts]))
+
+    def table(self, weight: Weight, *, head: bool) -> Tensor:
+        return nn.Parameter(self._floats(weight).clone(memory_format=torch.contiguous_format))
+
+    def vector(self, values: Tensor) -> Tensor:
+        return nn.Parameter(values.to(self.device, torch.float32, copy=True))
+
+    def embedding(self, batch: PagedBatch, table: Tensor, first: int) -> Tensor:
+        ids = batch.tokens - first
+        if not len(table):
+            return table.new_zeros(len(ids), table.shape[1])
+        held = (ids >= 0) & (ids < len(table))
+        return F.embedding(ids * held, table).masked_fill(~held[:, None], 0)
+
+    def position_embedding(self, batch: PagedBatch, table: Tensor) -> Tensor:
+        return F.embedding(batch.positions, table).float()
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Tensor | Int8Matrix,
+        bias: Tensor | None,
+        activation: Activation | None,
+    ) -> Tensor:
+        return fused.bias_activation(self.partial_linear(x, matrix), bias, activation)
+
+    def partial_linear(self, x: Tensor, matrix: Tensor | Int8Matrix) -> Tensor:
+        return matrix(x) if isinstance(matrix, Int8Matrix) else F.linear(x.to(self.dtype), matrix)
+
+    def reduce(self, partial: Tensor, group: Group) -> Tensor:
+        if group.size > 1:
+            partial = partial.float()
+            group.all_reduce(partial)
+        return partial
+
+    def add_norm(
+        self, update: Tensor, bias: Tensor | None, residual: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor]:
+        total = fused.bias_dropout_add(update, bias, residual)
+        return fused.normalize(total, norm), total
+
+    def attention(
+        self, batch: PagedBatch, qkv: Tensor, spec: Attention, outputs_only: bool
+    ) -> Tensor:
+        context = batch.attend(*split_heads(qkv, batch.positions, spec), spec).flatten(1)
+        return self.take_outputs(batch, context) if outputs_only else context
+
+    def take_outputs(self, batch: PagedBatch, x: Tensor) -> Tensor:
+        return x[batch.outputs]
+
+    def logits(self, x: Tensor, table: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
+        return group.all_gather(F.linear(x.to(self.dtype), table).float(), sizes, dim=1)
+
+    def receive(self, batch: PagedBatch, width: int, fill: Callable[[Tensor], None]) -> Tensor:
+        x = torch.empty(len(batch.tokens), width, device=self.device)
+        fill(x)
+        return x
+
+    def send(self, x: Tensor, take: Callable[[Tensor], None]) -> None:
+        take(x)
+
+    def page_bytes(self, shape: KVShape) -> int:
+        return shape.layers * 2 * shape.heads * PAGE_TOKENS * shape.head_size * self.dtype.itemsize
+
+    def kv_memory(self, shape: KVShape, pages: int) -> Tensor:
+        size = (shape.layers, pages, 2, shape.heads, PAGE_TOKENS, shape.head_size)
+        return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def compile(
+        self, forward: Callable[[PagedBatch], Tensor | None], kv_memory: Tensor, limits: Limits
+    ) -> "EagerProgram":
+        return EagerProgram(forward, kv_memory)
+
+    def _floats(self, weight: Weight) -> Tensor:
+        values = weight.values.to(self.device)
+        if weight.scale is not None:
+            values = values * weight.scale.to(self.device)[:, None]
+        return values.to(self.dtype)
+
+
+class EagerProgram:
+    def __init__(self, forward: Callable[[PagedBatch], Tensor | None], kv_memory: Tensor) -> None:
+        self._forward, self._kv_memory = forward, kv_memory
+
+    @torch.no_grad()
+    def run(self, plan: Plan) -> TorchLogits | None:
+        logits = self._forward(PagedBatch(plan, self._kv_memory))
+        return None if logits is None else TorchLogits(logits)
+
+    def draft_bytes(self) -> int:
+        return 0
+
+    def build_draft(self) -> None:
+        raise ValueError("only the native back end has 4-bit draft weights")

@@ -1,0 +1,46 @@
+"""W8A8 with one scale for each run of inputs, so that an outlier spoils only its own run."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gpt3dist.ops.interface import Weight
+
+INT8_RUN = 64  # inputs that share a scale, except in a row-parallel layer, whose chunks do
+
+
+def quantize_runs(x: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    """[rows, width] as int8 [rows, runs, run], padded with zeros, and fp32 scales [rows, runs]."""
+    x = _in_runs(x.float(), run)
+    scale = x.abs().amax(-1) / 127
+    return (x / scale.clamp_min(1e-30)[..., None]).round().to(torch.int8), scale
+
+
+def _in_runs(x: Tensor, run: int) -> Tensor:
+    runs = -(-x.shape[1] // run)
+    return F.pad(x, (0, runs * run - x.shape[1])).reshape(len(x), runs, run)
+
+
+class Int8Matrix(nn.Module):
+    values: Tensor  # int8 [out, runs, run]
+    scales: Tensor  # fp32 [out, runs]
+
+    def __init__(self, parts: Sequence[Weight], chunk: int, device: torch.device) -> None:
+        super().__init__()
+        self.run = chunk or INT8_RUN
+        values, scales = zip(*(self._quantize(part, device) for part in parts), strict=True)
+        self.register_buffer("values", torch.cat(values))
+        self.register_buffer("scales", torch.cat(scales))
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, scales = quantize_runs(x, self.run)
+        weight = self.values * self.scales[..., None]
+        return F.linear((values * scales[..., None]).flatten(1), weight.flatten(1))
+
+    def _quantize(self, weight: Weight, device: torch.device) -> tuple[Tensor, Tensor]:
+        if weight.scale is None:
+            return quantize_runs(weight.values.to(device), self.run)
+        values = _in_runs(weight.values.to(device), self.run)
+        return values, weight.scale.to(device)[:, None].expand(values.shape[:2])

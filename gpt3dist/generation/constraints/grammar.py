@@ -1,0 +1,101 @@
+"""Regular expressions and JSON schemas, matched by llguidance."""
+
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from gpt3dist.generation.constraints.spelling import Speller
+from gpt3dist.generation.constraints.state import Constraint
+from gpt3dist.text.tokenizer import Tokenizer, utf8
+
+MAX_SOURCE_BYTES = {"regex": 2**16, "json_schema": 2**18}
+
+_vocabularies: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance wants it. The end token is an extra id that is never sampled,
+    so that one copy serves any end ids."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokens = [*tokenizer.pieces, b"<end>"]
+        self.eos_token_id = tokenizer.vocab_size
+        self.bos_token_id = None
+        self.special_token_ids = [self.eos_token_id]
+        self._speller = Speller(weakref.proxy(tokenizer), tokenizer.vocab_size, ())
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The one split that is allowed for text that the grammar dictates."""
+        try:
+            return self._speller.spell([data.decode()])[0].tolist()
+        except ValueError:
+            return []  # llguidance then allows any token that fits
+
+
+@dataclass(frozen=True, eq=False)
+class _Grammar(Constraint):
+    matcher: LLMatcher  # never advanced: `advance` works on a copy
+    option: str
+    vocabulary: NDArray[np.int32]  # masks: the ids that spell text,
+    ends: NDArray[np.int32]  # and those that end it
+
+    def advance(self, token: int) -> Constraint:
+        if not (
+            0 <= token < 32 * len(self._mask) and self._mask.item(token // 32) >> token % 32 & 1
+        ):
+            raise ValueError(f"Token {token} does not continue the {self.option}")
+        if self.ends.item(token // 32) >> token % 32 & 1:
+            return self
+        matcher = self.matcher.deep_copy()
+        matcher.consume_token(token)
+        return _Grammar(matcher, self.option, self.vocabulary, self.ends)
+
+    def mask(self) -> NDArray[np.int32]:
+        return self._mask
+
+    @cached_property
+    def _mask(self) -> NDArray[np.int32]:
+        complete = self.matcher.is_accepting()
+        words = np.frombuffer(self.matcher.compute_bitmask(), np.int32)[: len(self.vocabulary)]
+        if self.matcher.is_error():
+            raise ValueError(f"{self.option} cannot be matched: {self.matcher.get_error()[:500]}")
+        mask = self.ends.copy() if complete else np.zeros_like(self.ends)
+        mask[: len(words)] |= words & self.vocabulary[: len(words)]
+        if not mask.any():
+            raise ValueError(f"{self.option} needs an end token or one that the model lacks")
+        mask.flags.writeable = False
+        return mask
+
+
+def compile_grammar(
+    tokenizer: Tokenizer, vocab_size: int, end_ids: tuple[int, ...], option: str, source: str
+) -> Constraint:
+    """`source` is the text of `option`, which is "regex" or "json_schema"."""
+    if len(utf8(source, option)) > MAX_SOURCE_BYTES[option]:
+        raise ValueError(f"{option} is longer than the limit of {MAX_SOURCE_BYTES[option]:,} bytes")
+    if option == "regex":
+        grammar = LLMatcher.grammar_from_regex(source)
+    else:
+        try:
+            # Free whitespace lets a model pad without end, and beams differ by nothing else.
+            grammar = LLMatcher.grammar_from_json_schema(
+                source,
+                {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+            )
+        except ValueError as error:
+            raise ValueError(f"json_schema is not a JSON object: {error}") from error
+    if tokenizer not in _vocabularies:
+        _vocabularies[tokenizer] = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(_vocabularies[tokenizer], grammar, log_level=0, limits=limits)
+
+    bits = np.zeros((2, -(-vocab_size // 32) * 32), bool)  # text, ends
+    bits[0, : min(vocab_size, tokenizer.vocab_size)] = True
+    bits[:, end_ids] = [[False], [True]]
+    start = _Grammar(matcher, option, *np.packbits(bits, 1, bitorder="little").view(np.int32))
+    start.mask()  # reports a bad source now, and leaves nothing for threads to race over
+    return start

@@ -1,10 +1,15 @@
 """Groups of ranks and their collectives."""
 
 from collections.abc import Sequence
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from gpt3dist.ops.interface import Group
+
+GroupLike: TypeAlias = Group | ProcessGroup | None
 
 
 class SingleRank:
@@ -45,3 +50,14 @@ class DistributedGroup:
         if padded.numel():
             self.process_group.allgather([parts], [padded]).wait()
         return torch.cat([p.narrow(dim, 0, n) for p, n in zip(parts, sizes, strict=True)], dim)
+
+
+def as_group(group: GroupLike) -> Group:
+    """None means all ranks of torch.distributed if it is initialized, and else this process."""
+    if group is None:
+        world = torch.distributed.group.WORLD
+        return SingleRank() if world is None else DistributedGroup(world)
+    # Bare gloo and NCCL groups do not derive from ProcessGroup.
+    return (
+        DistributedGroup(cast(ProcessGroup, group)) if callable(group.rank) else cast(Group, group)
+    )

@@ -14,6 +14,14 @@ from gpt3dist.ops.reference.int8 import Int8Matrix
 from gpt3dist.ops.reference.selection import TorchLogits
 
 
+def look_up(ids: Tensor, table: Tensor) -> Tensor:
+    """Rows of `table`, and zeros for ids outside it."""
+    if not len(table):
+        return table.sum(0).repeat(*ids.shape, 1)  # zeros that autograd still follows
+    held = (ids >= 0) & (ids < len(table))
+    return F.embedding(ids * held, table).masked_fill(~held[..., None], 0)
+
+
 class TorchBackend:
     name = "torch"
 
@@ -39,11 +47,7 @@ class TorchBackend:
         return nn.Parameter(values.to(self.device, torch.float32, copy=True))
 
     def embedding(self, batch: PagedBatch, table: Tensor, first: int) -> Tensor:
-        ids = batch.tokens - first
-        if not len(table):
-            return table.new_zeros(len(ids), table.shape[1])
-        held = (ids >= 0) & (ids < len(table))
-        return F.embedding(ids * held, table).masked_fill(~held[:, None], 0)
+        return look_up(batch.tokens - first, table)
 
     def position_embedding(self, batch: PagedBatch, table: Tensor) -> Tensor:
         return F.embedding(batch.positions, table).float()

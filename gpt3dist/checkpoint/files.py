@@ -1,0 +1,86 @@
+"""Settings files, and tensors mapped from a byte range of a file."""
+
+import json
+import math
+import mmap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpt3dist.checkpoint.lazy import Index, Lazy, extent
+from gpt3dist.errors import CheckpointError
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    require_bytes(path, 0)
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} should hold a JSON object")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def require_bytes(path: Path, needed: int) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing; copy or download the checkpoint again")
+    if (size := path.stat().st_size) < needed:
+        raise CheckpointError(
+            f"{path} is truncated: it has {size:,} bytes and needs {needed:,}; "
+            "copy or download it again"
+        )
+
+
+def damaged(path: Path, cause: object) -> CheckpointError:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return CheckpointError(f"{path} is only a Git LFS pointer; run `git lfs pull`")
+    return CheckpointError(f"{path} is truncated or damaged ({cause}); copy or download it again")
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to its last, both included."""
+    if not all(shape):
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def mapped(
+    path: Path, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> Lazy:
+    """Each read maps only its own bytes, so they leave the process when the view is dropped."""
+
+    def read(index: Index) -> Tensor:
+        skipped = sum(part.start * stride for part, stride in zip(index, strides, strict=True))
+        first, count = offset + skipped * dtype.itemsize, reach(extent(index), strides)
+        lead = first % mmap.ALLOCATIONGRANULARITY
+        length = lead + count * dtype.itemsize
+        require_bytes(path, first - lead + length)
+        with path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=first - lead)
+        raw = torch.frombuffer(pages, dtype=torch.uint8)[lead:]
+        # Old files do not align their tensors, and kernels assume it.
+        raw = raw.clone() if lead % dtype.itemsize else raw
+        return raw.view(dtype).as_strided(extent(index), tuple(strides))
+
+    return Lazy(tuple(shape), dtype, read)

@@ -1,0 +1,248 @@
+"""Hugging Face model families: their settings and their tensor names."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from gpt3dist.checkpoint.naming import Naming
+from gpt3dist.errors import CheckpointError
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.rope import rope_context, rope_from_hf, rope_to_hf
+from gpt3dist.ops.interface import Activation
+
+Settings = Mapping[str, Any]
+
+_GPT2_ACTIVATIONS: dict[str, Activation] = {
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu": "gelu",
+    "relu2": "squared_relu",
+}
+_GPT2_FIELDS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "n_embd",
+    "ffn_hidden_size": "n_inner",
+    "num_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_positions": "n_positions",
+    "norm_epsilon": "layer_norm_epsilon",
+    "tied_head": "tie_word_embeddings",
+    "scale_by_inverse_layer": "scale_attn_by_inverse_layer_idx",
+    "hidden_dropout": "resid_pdrop",
+    "attention_dropout": "attn_pdrop",
+}
+_LLAMA_FIELDS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_layers": "num_hidden_layers",
+    "num_attention_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "max_positions": "max_position_embeddings",
+    "norm_epsilon": "rms_norm_eps",
+    "tied_head": "tie_word_embeddings",
+    "attention_dropout": "attention_dropout",
+}
+
+
+def unsupported(setting: str, value: object) -> CheckpointError:
+    return CheckpointError(f"the checkpoint sets {setting}={value!r}, which is not supported")
+
+
+def _read_gpt2(settings: Settings) -> GPT3Config:
+    if (activation := settings["activation_function"]) not in _GPT2_ACTIVATIONS:
+        raise unsupported("activation_function", activation)
+    if settings.get("add_cross_attention"):
+        raise unsupported("add_cross_attention", True)
+    fields = {ours: settings[theirs] for ours, theirs in _GPT2_FIELDS.items()}
+    fields["ffn_hidden_size"] = settings["n_inner"] or 4 * settings["n_embd"]
+    return GPT3Config(
+        **fields,
+        num_kv_heads=settings["n_head"],
+        head_size=settings["n_embd"] // settings["n_head"],
+        activation=_GPT2_ACTIVATIONS[activation],
+        attention_scale=None if settings["scale_attn_weights"] else 1.0,
+    )
+
+
+def _write_gpt2(config: GPT3Config) -> dict[str, Any]:
+    names = (name for name, ours in _GPT2_ACTIVATIONS.items() if ours == config.activation)
+    return {theirs: getattr(config, ours) for ours, theirs in _GPT2_FIELDS.items()} | {
+        "activation_function": next(names, "gelu_new"),
+        "scale_attn_weights": config.attention_scale is None,
+        "embd_pdrop": config.hidden_dropout,
+    }
+
+
+def _read_llama(settings: Settings) -> GPT3Config:
+    if settings["hidden_act"] not in ("silu", "swish"):
+        raise unsupported("hidden_act", settings["hidden_act"])
+    kind, heads = settings["model_type"], settings["num_attention_heads"]
+    fields = {ours: settings[theirs] for ours, theirs in _LLAMA_FIELDS.items()}
+    fields["num_kv_heads"] = settings["num_key_value_heads"] or heads
+    fields["head_size"] = settings["head_dim"] or settings["hidden_size"] // heads
+    rope = rope_from_hf(settings, fields["head_size"])
+    fields["max_positions"] = rope_context(rope, fields["max_positions"])
+    attention_bias = kind in ("llama", "qwen3") and bool(settings.get("attention_bias"))
+    return GPT3Config(
+        **fields,
+        rope=rope,
+        normalization="rmsnorm",
+        activation="swiglu",
+        qkv_bias=attention_bias or kind == "qwen2",
+        dense_bias=attention_bias,
+        mlp_bias=kind == "llama" and bool(settings.get("mlp_bias")),
+        qk_norm=kind == "qwen3",
+        sliding_windows=_read_windows(settings),
+    )
+
+
+def _read_windows(settings: Settings) -> tuple[int, ...]:
+    kind, layers = settings["model_type"], range(settings["num_hidden_layers"])
+    window, qwen = settings.get("sliding_window"), kind.startswith("qwen")
+    if not window or kind == "llama" or (qwen and not settings.get("use_sliding_window")):
+        return ()
+    if types := settings.get("layer_types"):
+        if len(types) != len(layers) or set(types) - {"sliding_attention", "full_attention"}:
+            raise unsupported("layer_types", types)
+        sliding = [name == "sliding_attention" for name in types]
+    else:
+        sliding = [not qwen or layer >= settings["max_window_layers"] for layer in layers]
+    return tuple(window * flag for flag in sliding) if any(sliding) else ()
+
+
+def _write_llama(config: GPT3Config) -> dict[str, Any]:
+    settings = {theirs: getattr(config, ours) for ours, theirs in _LLAMA_FIELDS.items()}
+    settings |= rope_to_hf(config.rope, config.head_size) if config.rope else {}
+    settings |= {"hidden_act": "silu", "attention_bias": config.dense_bias}
+    settings["mlp_bias"] = config.mlp_bias
+    settings["sliding_window"] = max(config.sliding_windows, default=None)
+    if windows := config.sliding_windows:
+        settings |= {"use_sliding_window": True, "max_window_layers": 0}
+        if not all(windows):
+            settings["layer_types"] = [f"{'sliding' if n else 'full'}_attention" for n in windows]
+    return settings
+
+
+_GPT2_NAMES = Naming(
+    modules={
+        "word_embeddings": "transformer.wte",
+        "position_embeddings": "transformer.wpe",
+        "final_norm": "transformer.ln_f",
+        "head": "lm_head",
+    },
+    layer_prefix="transformer.h.{}.",
+    layer_modules={
+        "input_norm": "ln_1",
+        **{f"attention.{part}": "attn.c_attn" for part in ("query", "key", "value")},
+        "attention.dense": "attn.c_proj",
+        "post_attention_norm": "ln_2",
+        "mlp.up": "mlp.c_fc",
+        "mlp.down": "mlp.c_proj",
+    },
+    conv1d=True,
+)
+_LLAMA_NAMES = Naming(
+    modules={
+        "word_embeddings": "model.embed_tokens",
+        "final_norm": "model.norm",
+        "head": "lm_head",
+    },
+    layer_prefix="model.layers.{}.",
+    layer_modules={
+        "input_norm": "input_layernorm",
+        **{f"attention.{part}": f"self_attn.{part[0]}_proj" for part in ("query", "key", "value")},
+        "attention.query_norm": "self_attn.q_norm",
+        "attention.key_norm": "self_attn.k_norm",
+        "attention.dense": "self_attn.o_proj",
+        "post_attention_norm": "post_attention_layernorm",
+        **{f"mlp.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    },
+)
+_PHI3_NAMES = dataclasses.replace(
+    _LLAMA_NAMES,
+    layer_modules={
+        **_LLAMA_NAMES.layer_modules,
+        **{f"attention.{part}": "self_attn.qkv_proj" for part in ("query", "key", "value")},
+        **{f"mlp.{part}": "mlp.gate_up_proj" for part in ("gate", "up")},
+    },
+)
+
+
+class Family(NamedTuple):
+    architecture: str
+    naming: Naming
+    read: Callable[[Settings], GPT3Config]
+    write: Callable[[GPT3Config], dict[str, Any]]
+    defaults: Settings  # what transformers assumes where config.json is silent
+
+
+def _llama_like(architecture: str, naming: Naming = _LLAMA_NAMES, **defaults: Any) -> Family:
+    common = {
+        "num_key_value_heads": None,
+        "head_dim": None,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+        "attention_dropout": 0.0,
+    }
+    return Family(architecture, naming, _read_llama, _write_llama, common | defaults)
+
+
+_QWEN: Settings = {
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+FAMILIES = {
+    "gpt2": Family(
+        "GPT2LMHeadModel",
+        _GPT2_NAMES,
+        _read_gpt2,
+        _write_gpt2,
+        {
+            "vocab_size": 50257,
+            "n_positions": 1024,
+            "n_inner": None,
+            "activation_function": "gelu_new",
+            "layer_norm_epsilon": 1e-5,
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
+            "tie_word_embeddings": True,
+            "resid_pdrop": 0.0,
+            "attn_pdrop": 0.0,
+        },
+    ),
+    "llama": _llama_like("LlamaForCausalLM"),
+    "mistral": _llama_like(
+        "MistralForCausalLM",
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        sliding_window=4096,
+    ),
+    "qwen2": _llama_like("Qwen2ForCausalLM", **_QWEN),
+    "qwen3": _llama_like("Qwen3ForCausalLM", **_QWEN, head_dim=128),
+    "phi3": _llama_like(
+        "Phi3ForCausalLM",
+        _PHI3_NAMES,
+        max_position_embeddings=4096,
+        original_max_position_embeddings=4096,
+        rms_norm_eps=1e-5,
+    ),
+}
+
+
+def family_of(settings: Settings) -> Family:
+    if (kind := settings.get("model_type")) not in FAMILIES:
+        raise CheckpointError(
+            f"model_type {kind!r} is not supported; the supported types are {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[kind]
+
+
+def config_from_hf(settings: Settings) -> GPT3Config:
+    family = family_of(settings)
+    return family.read({**family.defaults, **settings})

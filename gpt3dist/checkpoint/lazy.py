@@ -1,0 +1,138 @@
+"""Tensors that are read only where they are indexed, and ways to rearrange them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Index: TypeAlias = tuple[slice, ...]
+
+_SHORTEST_RUN = 8  # rows; shorter runs are cheaper to pick out of one read than to read singly
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[Index], Tensor]  # gets one non-empty slice a dimension, with both bounds
+
+    def __getitem__(self, index: Index, /) -> Tensor:
+        index += (slice(None),) * (len(self.shape) - len(index))
+        spans = [range(size)[part] for size, part in zip(self.shape, index, strict=True)]
+        if not all(spans):
+            return torch.empty([len(span) for span in spans], dtype=self.dtype)
+        return self.read(tuple(slice(span.start, span.stop) for span in spans))
+
+
+Stored: TypeAlias = Lazy | Tensor
+
+
+def whole(source: Stored) -> Tensor:
+    return source[(slice(None),) * len(source.shape)]
+
+
+def extent(index: Index) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in index)
+
+
+def constant(shape: Sequence[int], dtype: torch.dtype, value: float) -> Lazy:
+    return Lazy(tuple(shape), dtype, lambda index: torch.full(extent(index), value, dtype=dtype))
+
+
+def elementwise(source: Stored, change: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Lazy:
+    return Lazy(tuple(source.shape), dtype, lambda index: change(source[index]).to(dtype))
+
+
+def cast(source: Stored, dtype: torch.dtype) -> Stored:
+    return source if source.dtype == dtype else elementwise(source, lambda part: part, dtype)
+
+
+def transposed(source: Stored) -> Lazy:
+    return Lazy(tuple(source.shape[::-1]), source.dtype, lambda index: source[index[::-1]].T)
+
+
+def narrow(source: Stored, start: int, stop: int, dim: int = 0) -> Stored:
+    if stop - start == source.shape[dim]:
+        return source
+
+    def read(index: Index) -> Tensor:
+        moved = slice(index[dim].start + start, index[dim].stop + start)
+        return source[(*index[:dim], moved, *index[dim + 1 :])]
+
+    return Lazy((*source.shape[:dim], stop - start, *source.shape[dim + 1 :]), source.dtype, read)
+
+
+def split(source: Stored, sizes: Sequence[int], dim: int = 0) -> list[Stored]:
+    bounds = itertools.accumulate(sizes, initial=0)
+    return [narrow(source, start, stop, dim) for start, stop in itertools.pairwise(bounds)]
+
+
+def tiled(shape: Sequence[int], tiles: Sequence[tuple[Sequence[int], Stored]]) -> Lazy:
+    """The tensor that `tiles`, each a corner and its content, cover exactly once."""
+    dtype = tiles[0][1].dtype
+
+    def read(index: Index) -> Tensor:
+        result = None
+        for corner, tile in tiles:
+            shared = tuple(
+                slice(max(part.start, first), min(part.stop, first + size))
+                for part, first, size in zip(index, corner, tile.shape, strict=True)
+            )
+            if min(extent(shared)) <= 0:
+                continue
+            piece = tile[_relative(shared, corner)]
+            if shared == index:
+                return piece.to(dtype)
+            if result is None:
+                result = torch.empty(extent(index), dtype=dtype)
+            result[_relative(shared, [part.start for part in index])] = piece
+        assert result is not None
+        return result
+
+    return Lazy(tuple(shape), dtype, read)
+
+
+def join(parts: Sequence[Stored], dim: int = 0) -> Stored:
+    if len(parts) == 1:
+        return parts[0]
+    shape, tiles = list(parts[0].shape), []
+    shape[dim] = 0
+    for part in parts:
+        tiles.append(([shape[dim] * (axis == dim) for axis in range(len(shape))], part))
+        shape[dim] += part.shape[dim]
+    return tiled(shape, tiles)
+
+
+def take_rows(source: Stored, rows: np.ndarray) -> Lazy:
+    """Row i of the result is row `rows[i]` of `source`."""
+
+    def read(index: Index) -> Tensor:
+        wanted, rest = rows[index[0]], index[1:]
+        breaks = np.flatnonzero(np.diff(wanted) != 1) + 1
+        if len(breaks) * _SHORTEST_RUN > len(wanted):
+            first = int(wanted.min())
+            block = source[(slice(first, int(wanted.max()) + 1), *rest)]
+            return block.index_select(0, torch.from_numpy(wanted - first))
+        runs = [slice(int(run[0]), int(run[-1]) + 1) for run in np.split(wanted, breaks)]
+        pieces = [source[(run, *rest)] for run in runs]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    return Lazy((len(rows), *source.shape[1:]), source.dtype, read)
+
+
+def row_blocks(source: Stored, elements: int = 1 << 22) -> list[Index]:
+    """Indices that cover `source` in order, each of about `elements` values."""
+    rest = tuple(slice(0, size) for size in source.shape[1:])
+    rows, step = source.shape[0], max(1, elements // int(np.prod(extent(rest))))
+    return [(slice(first, min(first + step, rows)), *rest) for first in range(0, rows, step)]
+
+
+def _relative(index: Index, corner: Sequence[int]) -> Index:
+    return tuple(
+        slice(part.start - first, part.stop - first)
+        for part, first in zip(index, corner, strict=True)
+    )

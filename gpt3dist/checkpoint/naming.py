@@ -1,0 +1,178 @@
+"""How a format names and fuses the canonical tensors. One table drives reading and writing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.files import listed
+from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.errors import CheckpointError
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.layout import TensorSpec, canonical_tensors
+
+# Rows of a fused QKV with n heads of size d in g groups:
+# stacked is [Q | K | V], grouped is [g, n/g + 2, d], and interleaved is [n, d, 3].
+QKVOrder = Literal["stacked", "grouped", "interleaved"]
+
+_SPLIT_AXES = {"heads", "kv_heads", "ffn", "vocabulary"}
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One stored tensor: canonical `parts` joined on their first dimension."""
+
+    parts: dict[str, TensorSpec]
+    transposed: bool
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return next(iter(self.parts.values())).axes
+
+    @property
+    def rows(self) -> list[int]:
+        return [spec.shape[0] for spec in self.parts.values()]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = (sum(self.rows), *next(iter(self.parts.values())).shape[1:])
+        return shape[::-1] if self.transposed else shape
+
+    @property
+    def split_dim(self) -> int | None:
+        """The dimension that Megatron cuts among ranks."""
+        return next((dim for dim, axis in enumerate(self.axes) if axis in _SPLIT_AXES), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Naming:
+    """Canonical module to stored module. Modules with one stored name are fused.
+
+    A stored name that ends in "_" takes `weight` and `bias` without a dot.
+    """
+
+    modules: Mapping[str, str]
+    layer_prefix: str  # with {} for the index
+    layer_modules: Mapping[str, str]
+    qkv_order: QKVOrder = "stacked"
+    ranks: int = 1  # each rank stacked its own rows, and the ranks' tensors were then joined
+    conv1d: bool = False  # the matrices of layers are [in, out]
+
+    def entries(self, config: GPT3Config) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        for name, spec in canonical_tensors(config).items():
+            module, _, kind = name.rpartition(".")
+            if in_layer := module.startswith("layers."):
+                _, index, module = module.split(".", 2)
+                stem = self.layer_prefix.format(index) + self.layer_modules[module]
+            else:
+                stem = self.modules[module]
+            entry = Entry({}, self.conv1d and in_layer and len(spec.axes) == 2)
+            key = stem + kind if stem.endswith("_") else f"{stem}.{kind}"
+            entries.setdefault(key, entry).parts[name] = spec
+        return entries
+
+    def unpack(
+        self, config: GPT3Config, stored: Mapping[str, Stored], where: object
+    ) -> dict[str, Stored]:
+        """Canonical tensors from `stored`, which must hold the model's tensors and no others."""
+        entries, tensors = self.entries(config), {}
+        check_names(entries, stored, where)
+        for name, entry in entries.items():
+            tensor = _checked(name, stored[name], entry.shape, where)
+            tensor = lazy.transposed(tensor) if entry.transposed else tensor
+            if (order := self._row_order(config, entry)) is not None:
+                position = np.empty_like(order)
+                position[order] = np.arange(len(order))
+                tensor = lazy.take_rows(tensor, position)
+            tensors.update(zip(entry.parts, lazy.split(tensor, entry.rows), strict=True))
+        return tensors
+
+    def pack(self, config: GPT3Config, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+        stored = {}
+        for name, entry in self.entries(config).items():
+            tensor = lazy.join([tensors[part] for part in entry.parts])
+            if (order := self._row_order(config, entry)) is not None:
+                tensor = lazy.take_rows(tensor, order)
+            stored[name] = lazy.transposed(tensor) if entry.transposed else tensor
+        return stored
+
+    def join_ranks(
+        self, config: GPT3Config, ranks: Sequence[Mapping[str, Stored]], where: object
+    ) -> dict[str, Stored]:
+        """Whole stored tensors from those of the tensor-parallel ranks."""
+        entries, stored = self.entries(config), {}
+        for rank, tensors in enumerate(ranks):
+            check_names(entries, tensors, f"rank {rank} of {where}" if len(ranks) > 1 else where)
+        for name, entry in entries.items():
+            pieces = [tensors[name] for tensors in ranks]
+            shapes = [list(piece.shape) for piece in pieces]
+            if any(shape != shapes[0] or len(shape) != len(entry.axes) for shape in shapes):
+                raise CheckpointError(
+                    f"{name} in {where} has shapes {shapes}, which are not equal parts "
+                    f"of {list(entry.shape)}"
+                )
+            dim = entry.split_dim
+            stored[name] = pieces[0] if dim is None else lazy.join(pieces, dim)
+        return stored
+
+    def cut_ranks(
+        self, config: GPT3Config, tensors: Mapping[str, Stored]
+    ) -> list[dict[str, Stored]]:
+        """Each rank's stored tensors, from canonical ones."""
+        sizes = {
+            "key-value heads": config.num_kv_heads,
+            "MLP columns": config.ffn_hidden_size,
+            "vocabulary rows": config.vocab_size,
+        }
+        for what, size in sizes.items():
+            if size % self.ranks:
+                raise CheckpointError(
+                    f"this format needs equal shards, and tp={self.ranks} does not divide "
+                    f"the model's {size} {what}; choose a tp that does"
+                )
+        stored = self.pack(config, tensors)
+        ranks = [dict(stored) for _ in range(self.ranks)]
+        for name, entry in self.entries(config).items():
+            if (dim := entry.split_dim) is not None:
+                pieces = [entry.shape[dim] // self.ranks] * self.ranks
+                for rank, piece in zip(ranks, lazy.split(stored[name], pieces, dim), strict=True):
+                    rank[name] = piece
+        return ranks
+
+    def _row_order(self, config: GPT3Config, entry: Entry) -> np.ndarray | None:
+        """For each stored row, its place among the joined parts; None if that is its own."""
+        blocks = self.ranks
+        if entry.axes[0] == "heads" and self.qkv_order != "stacked":
+            blocks = config.num_kv_heads if self.qkv_order == "grouped" else entry.rows[0]
+        if len(entry.parts) == 1 or blocks == 1:
+            return None
+        parts = np.split(np.arange(sum(entry.rows)), np.cumsum(entry.rows)[:-1])
+        return np.hstack([part.reshape(blocks, -1) for part in parts]).ravel()
+
+
+def check_names(wanted: Mapping[str, object], found: Mapping[str, object], where: object) -> None:
+    faults = []
+    if missing := [name for name in wanted if name not in found]:
+        faults.append(f"lacks {listed(missing)}")
+    if stray := [name for name in found if name not in wanted]:
+        faults.append(f"holds {listed(stray)}, which its settings give no place in the model")
+    if faults:
+        raise CheckpointError(f"{where} {' and '.join(faults)}")
+
+
+def _checked(name: str, tensor: Stored, shape: tuple[int, ...], where: object) -> Stored:
+    if tuple(tensor.shape) != shape:
+        raise CheckpointError(
+            f"{name} in {where} has shape {list(tensor.shape)}, "
+            f"but the model's settings make it {list(shape)}"
+        )
+    if tensor.dtype == torch.float64:
+        return lazy.cast(tensor, torch.float32)
+    if tensor.dtype not in (*_FLOATS, torch.int8):
+        raise CheckpointError(f"{name} in {where} is {tensor.dtype}, which is not supported")
+    return tensor

@@ -109,7 +109,7 @@ class GPT3Model(nn.Module):
         for layer in self.layers:
             stream = layer(stream, batch, self.ops, send is None and layer is self.layers[-1])
         if send is not None:
-            self.ops.send(self.ops.add_norm(*stream, None)[1], send)
+            self.ops.send(_total(stream, self.ops), send)
             return None
         return self.output_layer.logits(self.final_layernorm(stream, self.ops)[0], self.ops)
 
@@ -192,7 +192,7 @@ class GPT3Model(nn.Module):
 
         def run_layer(index: int, x: Tensor) -> Tensor:
             ops = ops_of(block=index + 1)
-            return ops.add_norm(*self.layers[index]((x, None, None), batch, ops), None)[1]
+            return _total(self.layers[index]((x, None, None), batch, ops), ops)
 
         ops = ops_of(block=0)
         words = None if embeds is None else ops.scatter_rows(embeds.to(ops.device).flatten(0, 1))
@@ -236,6 +236,11 @@ class GPT3Model(nn.Module):
                 "load the model with GPT3Model.from_pretrained"
             )
         return self.output_layer.weight
+
+
+def _total(stream: Stream, ops: Backend) -> Rows:
+    update, bias, residual = stream
+    return ops.add_norm(update, bias, residual, None)[1]
 
 
 def _vocabulary(

@@ -1,0 +1,34 @@
+"""Recording a step once and replaying it."""
+
+from collections.abc import Callable
+
+import torch
+
+Replay = Callable[[], None]
+
+
+class GraphRecorder:
+    """CUDA graphs that share one memory pool, since only one of them runs at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Replay) -> Replay:
+        """`step` must keep no tensor that it allocates, and be harmless to run twice."""
+        # Kernels compile, and cuBLAS makes its workspace for this stream, outside the capture.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        # Other threads (NCCL's watchdog, the caller's own work) may use CUDA meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+
+def record_on_cpu(step: Replay) -> Replay:
+    """Like a graph, this sees a later step only through the memory that the first one used."""
+    step()
+    return step

@@ -1,0 +1,92 @@
+"""Running plans: decode steps replay a graph for their bucket, and the rest run eagerly."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from gpt3dist.ops.interface import Limits
+from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.triton.batch import DeviceBatch, Step, lay_out, most_words, pad
+from gpt3dist.ops.triton.graphs import GraphRecorder, Replay, record_on_cpu
+from gpt3dist.ops.triton.kv import copy_pages
+from gpt3dist.ops.triton.selection import TritonLogits
+from gpt3dist.ops.triton.transfer import upload, word_offsets
+
+GRAPH_ROWS = 1024  # a larger step takes the device longer than the host needs to launch it
+_BUCKET_STEP = 32
+
+
+def bucket(rows: int) -> int:
+    """Powers of two, then multiples of 32."""
+    return min(triton.next_power_of_2(rows), triton.cdiv(rows, _BUCKET_STEP) * _BUCKET_STEP)
+
+
+class GraphProgram:
+    """`run` queues work and returns. It waits only to capture, when a bucket is first used."""
+
+    def __init__(
+        self,
+        forward: Callable[[DeviceBatch], Tensor | None],
+        kv_memory: Tensor,
+        limits: Limits,
+        capturable: Callable[[], bool],
+    ) -> None:
+        """`capturable` is asked only after `forward` has run once."""
+        self._forward, self._kv_memory, self._capturable = forward, kv_memory, capturable
+        device, self._rows = kv_memory.device, bucket(min(limits.outputs, GRAPH_ROWS))
+        words = most_words(self._rows, limits.positions)
+        self._inputs = torch.empty(words, dtype=torch.int32, device=device)
+        self._logits: Tensor | None = None  # where every graph leaves its result
+        self._record = GraphRecorder(device) if device.type == "cuda" else record_on_cpu
+        self.graphs: dict[tuple[int, int], Replay] = {}  # by padded rows and shared tiles
+
+    @torch.no_grad()
+    def run(self, plan: Plan) -> TritonLogits | None:
+        step = lay_out(plan)
+        with torch.cuda.device_of(self._kv_memory):
+            logits = self._replay(step)
+            if logits is None:
+                logits = self._eager(step)
+        return None if logits is None else TritonLogits(logits)
+
+    def draft_bytes(self) -> int:
+        return 0
+
+    def build_draft(self) -> None:
+        raise ValueError("the triton back end has no draft weights")
+
+    def _eager(self, step: Step[np.ndarray]) -> Tensor | None:
+        logits = self._forward(self._start(step, None))
+        if self._logits is None and logits is not None and self._capturable():
+            self._logits = logits.new_empty(self._rows, logits.shape[1])
+        return logits
+
+    def _replay(self, step: Step[np.ndarray]) -> Tensor | None:
+        """None if the step must run eagerly."""
+        rows, tiles = len(step.tokens), len(step.shared)
+        if self._logits is None or not rows == len(step.decode) == len(step.outputs) <= self._rows:
+            return None
+        key = bucket(rows), tiles and triton.next_power_of_2(tiles)
+        step = pad(step, *key, spare_page=self._kv_memory.shape[1] - 1)
+        if word_offsets(step)[-1] > len(self._inputs):
+            return None
+        batch = self._start(step, self._inputs)
+        if key not in self.graphs:
+            self.graphs[key] = self._record(partial(self._fill, self._logits[: key[0]], batch))
+        self.graphs[key]()
+        return self._logits[:rows]
+
+    def _fill(self, target: Tensor, batch: DeviceBatch) -> None:
+        logits = self._forward(batch)
+        assert logits is not None
+        target.copy_(logits)
+
+    def _start(self, step: Step[np.ndarray], buffer: Tensor | None) -> DeviceBatch:
+        """Pages are copied for all layers first, which leaves a step that can be run twice."""
+        batch = DeviceBatch(upload(step, self._kv_memory.device, buffer), self._kv_memory)
+        copy_pages(self._kv_memory, batch.step.copies)
+        return batch

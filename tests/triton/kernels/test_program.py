@@ -1,0 +1,113 @@
+"""Whole models. On the CPU a bucket's first batch stands in for its graph."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.gpt3 import GPT3Model
+from gpt3dist.model.inference import kv_shape
+from gpt3dist.model.layout import Shard, canonical_tensors
+from gpt3dist.model.rope import RopeConfig
+from gpt3dist.ops.interface import Limits
+from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.triton import TritonBackend
+from gpt3dist.parallel.group import SingleRank
+
+from ..plans import make_plan
+from .twins import BF16, DEVICE, F32, assert_close, quiet
+
+pytestmark = quiet
+PAGES = 12
+GPT = GPT3Config(
+    vocab_size=250,
+    hidden_size=16,
+    ffn_hidden_size=24,
+    num_layers=1,
+    num_attention_heads=1,
+    num_kv_heads=1,
+    head_size=16,
+    max_positions=64,
+)
+LLAMA = dataclasses.replace(
+    GPT,
+    num_attention_heads=2,
+    head_size=8,
+    rope=RopeConfig(dims=8),
+    normalization="rmsnorm",
+    activation="swiglu",
+    qk_norm=True,
+)
+
+
+def build(ops, shard, group=None, **pipe):
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        name: (torch.randn(spec.shape, generator=generator) * 0.3).bfloat16()
+        for name, spec in canonical_tensors(shard.config).items()
+    }
+    model = GPT3Model(shard, tensors, ops, group or SingleRank())
+    memory = ops.kv_memory(kv_shape(shard), PAGES).fill_(torch.nan)
+    return ops.compile(lambda batch: model.step(batch, **pipe), memory, Limits(64, 8, 64)), memory
+
+
+def beams(position, count):
+    return [(position, 1, [3, 1, 4 + i]) for i in range(count)]
+
+
+STEPS = [
+    make_plan([(0, 30, [3, 1])], outputs=[]),
+    make_plan([(30, 5, [3, 1, 4]), (0, 1, [0])]),
+    make_plan(beams(35, 3), copies=[4, 5, 4, 6], seed=1),
+    make_plan([(1, 1, [0])], seed=2),
+    make_plan([(2, 1, [0]), *beams(36, 3)], seed=3),
+    make_plan([(37, 1, [3, 1, 5])], seed=4),
+]
+
+
+@pytest.mark.parametrize(("config", "dtype"), [(GPT, BF16), (LLAMA, F32)])
+def test_buckets_are_replayed_on_new_plans(config, dtype):
+    program, memory = build(TritonBackend(dtype, None, DEVICE), Shard(config))
+    twin, twin_memory = build(TorchBackend(), Shard(config))
+    for plan in STEPS:
+        assert_close(program.run(plan).values, twin.run(plan).values, dtype, roundings=6)
+    assert set(program.graphs) == {(4, 1), (1, 0)}
+    assert torch.equal(memory[:, :PAGES].isnan().cpu(), twin_memory.isnan())
+    assert memory[:, PAGES, :, :, 0].isfinite().all()  # the padding row went here
+
+
+SHORT = [make_plan([(0, 1, [0]), (0, 1, [1])]), make_plan([(i % 2, 1, [2 - i]) for i in range(3)])]
+
+
+def test_pipeline_stages_run_eagerly_and_unpadded():
+    config, sent = dataclasses.replace(GPT, num_layers=2), []
+    pipes = {"send": lambda x: sent.append(x.clone())}, {"receive": lambda x: x.copy_(sent.pop())}
+    first, last = (
+        build(TritonBackend(F32, None, DEVICE), Shard(config, pp=2, stage=stage), **pipe)[0]
+        for stage, pipe in enumerate(pipes)
+    )
+    twin, _ = build(TorchBackend(), Shard(config))
+    for plan in SHORT:
+        assert first.run(plan) is None
+        assert_close(last.run(plan).values, twin.run(plan).values)
+    assert not first.graphs and not last.graphs
+
+
+class SilentPeer(SingleRank):
+    """Rank 1 of two, whose peer adds nothing."""
+
+    rank, size = 1, 2
+
+    def __init__(self, capturable):
+        self.capturable = capturable
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_rank_with_no_heads_or_columns_follows_its_group(capturable):
+    shard, group = Shard(GPT, tp=2, rank=1), SilentPeer(capturable)
+    program, _ = build(TritonBackend(F32, None, DEVICE), shard, group)
+    twin, _ = build(TorchBackend(), shard, group)
+    for plan in SHORT:
+        assert_close(program.run(plan).values, twin.run(plan).values)
+    assert bool(program.graphs) == capturable

@@ -1,0 +1,119 @@
+from functools import partial
+
+import pytest
+import torch
+
+from gpt3dist.ops.interface import Weight
+from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.reference.int8 import quantize_runs
+from gpt3dist.ops.triton import TritonBackend
+from gpt3dist.ops.triton.product import SMALL_BATCH_ROWS, quantize
+from gpt3dist.parallel.group import SingleRank
+
+from .twins import BF16, DEVICE, F16, F32, assert_close, moved, quiet, random_norm
+
+pytestmark = quiet
+MANY = SMALL_BATCH_ROWS + 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width", "kind", "adds"),
+    [
+        (F32, 37, 100, "layer", True),
+        (BF16, 3, 2500, "rms", True),
+        (F16, 1, 7, "layer", False),
+        (BF16, 5, 64, None, True),
+        (F32, 0, 64, "rms", True),
+    ],
+)
+def test_add_norm(dtype, rows, width, kind, adds):
+    update = (torch.randn(rows, width) + 3).to(dtype)
+    bias, residual = (torch.randn(width), torch.randn(rows, width)) if adds else (None, None)
+    arguments = update, bias, residual, kind and random_norm(width, kind == "rms")
+    normed, total = TritonBackend(dtype, None, DEVICE).add_norm(*map(moved, arguments))
+    expected = TorchBackend().add_norm(*arguments)
+    assert_close(normed, expected[0], dtype if kind else F32)
+    assert torch.equal(total.cpu(), expected[1])
+
+
+def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
+    ours, twin = TritonBackend(dtype, quantization, DEVICE), TorchBackend(F32, quantization)
+    layout = {"gated": activation == "swiglu", "chunk": chunk}
+    return (
+        ours.linear(moved(x), ours.matrix(weights, **layout), moved(bias), activation),
+        twin.linear(x, twin.matrix(weights, **layout), bias, activation),
+    )
+
+
+@pytest.mark.parametrize("rows", [3, MANY])
+@pytest.mark.parametrize(
+    ("dtype", "activation", "biased"),
+    [
+        (F32, "swiglu", True),
+        (F32, "gelu", True),
+        (F32, "gelu_tanh", True),
+        (BF16, "swiglu", False),
+        (BF16, None, True),
+        (F16, "squared_relu", False),
+    ],
+)
+def test_linear(dtype, activation, biased, rows):
+    depth, width = (70 if dtype == F32 else 300), (21 if rows == 3 else 261)
+    weights = [Weight((torch.randn(width, depth) * 0.2).to(dtype)) for _ in range(2)]
+    x, bias = torch.randn(rows, depth).to(dtype), torch.randn(2 * width) if biased else None
+    actual, expected = linear_pair(dtype, None, x, weights, bias, activation)
+    assert actual.dtype == dtype
+    assert_close(actual, expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "chunk", "activation", "stored"),
+    [(1, 0, "swiglu", False), (70, 24, None, False), (5, 80, "gelu_tanh", True)],
+)
+def test_int8_linear(rows, chunk, activation, stored):
+    x = torch.randn(rows, 150)
+    x[:, 3] *= 30
+    weights = [Weight(torch.randn(11, 150)) for _ in range(2)]
+    if stored:
+        weights = [Weight(torch.randint(-127, 128, (22, 150), dtype=torch.int8), torch.rand(22))]
+    assert_close(*linear_pair(BF16, "int8", x, weights, torch.randn(22), activation, chunk))
+
+
+def test_quantize_rounds_as_the_twin_does():
+    x = torch.randn(9, 150)
+    x[0], x[1, :6] = 0, torch.tensor([127, 0.5, 1.5, 2.5, -0.5, -3.5])
+    for actual, expected in zip(quantize(moved(x), 64), quantize_runs(x, 64), strict=True):
+        assert torch.equal(actual.cpu(), expected)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_nan_is_not_lost(quantization):
+    x = torch.randn(2, 40)
+    x[1, 5] = torch.nan
+    weights = [Weight(torch.randn(8, 40))]
+    actual, _ = linear_pair(F32, quantization, x, weights, None, "squared_relu")
+    assert actual[0].isfinite().all() and not actual[1].isfinite().any()
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(0, 8, 32), (2, 0, 32), (2, 8, 0)])
+def test_empty_products(quantization, rows, outputs, depth):
+    x, weights = torch.randn(rows, depth), [Weight(torch.randn(outputs, depth))]
+    assert_close(*linear_pair(F32, quantization, x, weights, None, None))
+
+
+@pytest.mark.parametrize("rows", [2, MANY])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_logits_never_pass_through_half_precision(dtype, rows):
+    x, table = (300 * torch.randn(rows, 48)).to(dtype), (300 * torch.randn(37, 48)).to(dtype)
+    ops = TritonBackend(dtype, None, DEVICE)
+    logits = ops.logits(moved(x), ops.table(Weight(table), head=True), SingleRank(), [37])
+    assert_close(logits, x.double() @ table.double().T, F32)
+
+
+def test_fp32_stays_exact_when_the_process_allows_tf32(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    x, weights = torch.randn(MANY + 64, 64), [Weight(torch.randn(24, 64))]
+    assert_close(*linear_pair(F32, None, x, weights, None, None))

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from gpt3dist.ops.reference import selection as twin
+from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Rules
+from gpt3dist.ops.triton.draw import noise
+from gpt3dist.ops.triton.selection import TritonLogits
+
+from .twins import DEVICE, moved, quiet
+
+pytestmark = quiet
+
+
+def pair(values):
+    return TritonLogits(moved(values)), twin.TorchLogits(values)
+
+
+def make_rules(rng, count, rows, vocabulary, edited, **choices):
+    records = np.full(count, NEUTRAL_RULE)
+    records["key"] = rng.integers(0, 2**64, count, np.uint64)
+    records["row"] = rng.integers(0, rows, count)
+    for field, values in choices.items():
+        records[field] = rng.permutation(np.resize(values, count))
+    if not edited:
+        return Rules(records)
+    records["penalty"] = rng.choice([0.7, 1.6], count)
+    records["mask"] = rng.integers(-2, 2, count).clip(-1)
+    for field in ("seen", "banned", "allowed"):
+        starts = rng.integers(0, 200, count)
+        records[field] = np.stack([starts, starts + rng.choice([0, 0, 90], count)], 1)
+    masks = rng.integers(-(2**31), 2**31, (2, -(-vocabulary // 32)), np.int32)
+    return Rules(records, rng.integers(0, vocabulary, 300, np.int32), masks)
+
+
+def assert_same(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
+
+
+@triton.jit
+def noise_kernel(key, out):
+    ids = tl.arange(0, 4096)
+    tl.store(out + ids, noise(tl.load(key), tl.load(key + 1), ids))
+
+
+def test_noise_is_the_twins():
+    key, out = 0xF123456789ABCDEF, torch.empty(4096, device=DEVICE)
+    noise_kernel[(1,)](moved(torch.from_numpy(np.array([key], np.uint64).view(np.int32))), out)
+    expected = twin.noise(key, torch.arange(4096))
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("vocabulary", "edited"), [(4500, False), (131, True)])
+def test_draws(vocabulary, edited):
+    values = (torch.randn(3, vocabulary) * 8).round() / 4 - 3  # full of ties
+    rules = make_rules(
+        *(np.random.default_rng(0), 24, 3, vocabulary, edited),
+        temperature=[0, 1e-38, 0.7, 1, 1, 2.5],
+        top_k=[0, 0, 1, 7, 60, 10**6],
+        top_p=[1, 0.91, 0.43, 1e-9],
+        min_p=[0, 0, 0.1],
+    )
+    ours, theirs = pair(values)
+    assert_same(ours.sample(rules), theirs.sample(rules))
+    assert torch.equal(ours.values.cpu(), values)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("vocabulary", [5, 1100])
+@pytest.mark.parametrize("tied", [False, True])
+def test_best(vocabulary, edited, tied):
+    values = torch.randn(6, vocabulary) * 3
+    sizes, counts = np.array([3, 1, 3, 5], np.int32), np.array([6, 2, 1, 40], np.int32)
+    scores = [-1.0] if tied else [-1, -0.4, -2.3]
+    rules = make_rules(
+        np.random.default_rng(1), 12, 1 if tied else 6, vocabulary, edited, score=scores
+    )
+    ours, theirs = pair(values.round() if tied else values)
+    assert_same(ours.best(rules, sizes, counts), theirs.best(rules, sizes, counts))
+
+
+def test_rows_that_are_not_finite_or_wholly_banned():
+    values = torch.randn(5, 200)
+    values[0, 150], values[1, 0], values[2, 199] = torch.nan, torch.inf, -torch.inf
+    rules = make_rules(np.random.default_rng(2), 5, 5, 200, False, temperature=[1], top_p=[0.5])
+    rules = rules._replace(ids=np.arange(200, dtype=np.int32))
+    rules.records["row"], rules.records["banned"][3] = range(5), (0, 200)
+    ours, theirs = pair(values)
+    drawn = ours.sample(rules)
+    assert drawn[0][:4].tolist() == [NOT_FINITE] * 3 + [NONE_LEFT]
+    assert_same(drawn, theirs.sample(rules))
+    for sizes in ([1, 1, 1, 1, 1], [2, 3]):
+        groups = np.array(sizes, np.int32), np.full(len(sizes), 3, np.int32)
+        assert_same(ours.best(rules, *groups), theirs.best(rules, *groups))
+    rows, tokens = np.array([4, 0, 2, 4], np.int32), np.array([0, 3, 3, 199], np.int32)
+    assert_same([ours.logprobs(rows, tokens)], [theirs.logprobs(rows, tokens)])

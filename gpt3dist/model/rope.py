@@ -49,12 +49,17 @@ class RopeConfig:
             numbers.append("original_positions")
         for name in numbers:
             _positive(name, getattr(self, name))
+        if self.kind == "yarn" and self.theta <= 1:
+            raise CheckpointError(f"YaRN needs a theta above 1, not {self.theta}")
         if self.kind == "llama3" and self.high_freq_factor < self.low_freq_factor:
             raise CheckpointError("RoPE's high_freq_factor is below its low_freq_factor")
         if self.kind == "longrope":
             for name in ("short_factor", "long_factor"):
-                if len([_positive(name, value) for value in getattr(self, name)]) != self.dims // 2:
+                factors = getattr(self, name)
+                if not isinstance(factors, tuple) or len(factors) != self.dims // 2:
                     raise CheckpointError(f"RoPE's {name} must hold {self.dims // 2} numbers")
+                for factor in factors:
+                    _positive(name, factor)
 
 
 def _positive(name: str, value: Any) -> Any:

@@ -12,9 +12,12 @@ class Detokenizer:
     """The text that each token adds to a prompt: decode(prompt) + pushes + flush is the whole.
 
     If the prompt's ids end inside a character, that character comes with the continuation.
+    `keep_space` keeps a first space even after an empty prompt, as constrained text needs.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, keep_space: bool = False
+    ) -> None:
         self._piece = tokenizer.piece
         self._decoder = _Decoder("replace")
         tail = b""  # an unfinished character has at most three bytes
@@ -23,7 +26,7 @@ class Detokenizer:
             if len(tail) >= 3:
                 break
         self._decoder.decode(tail)
-        self._drop_space = tokenizer.drops_first_space and not tail
+        self._drop_space = tokenizer.drops_first_space and not tail and not keep_space
 
     def push(self, token: int) -> str:
         """The characters that `token` completes."""

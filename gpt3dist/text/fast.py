@@ -44,9 +44,9 @@ class FastTokenizer(Tokenizer):
         self._added = backend.get_added_tokens_decoder()
         self._vocabulary = backend.get_vocab(with_added_tokens=False)
         self.vocab_size = max([*self._vocabulary.values(), *self._added]) + 1
-        self.drops_first_space = all(
-            self._join([token]) == "a" for token in ("a", "▁a") if self._middle(token) == " a"
-        ) and " a" in (self._middle("a"), self._middle("▁a"))
+        self.drops_first_space = any(
+            self._middle(token) == " a" and self._join([token]) == "a" for token in ("a", "▁a")
+        )
         super().__init__(settings)
 
     def _add(self, settings: Settings) -> None:

@@ -5,12 +5,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import tokenizers
-
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import vocabularies
 from gpt3dist.text.fast import FastTokenizer, JiebaTokenizer
-from gpt3dist.text.settings import Added, Settings, read_settings, read_text
+from gpt3dist.text.settings import Added, Settings, read_settings
 from gpt3dist.text.tokenizer import Tokenizer
 
 _JSON, _BPE, _MODEL, _BERT = "tokenizer.json", "*vocab.json", "*.model", "*vocab.txt"
@@ -114,12 +112,9 @@ def _read(file: Path, kind: str | None, settings: Settings, merges: StrPath | No
         backend = vocabularies.llama3_bpe(file)
     elif merges or file.match(_BPE):
         beside = file.with_name(file.name.removesuffix("vocab.json") + "merges.txt")
-        prefix_space = options.get("add_prefix_space", False)
-        backend = vocabularies.gpt2_bpe(file, Path(merges or beside), prefix_space)
-        if options.get("add_bos_token"):
-            vocabularies.begin_with(backend, settings.roles.get("bos_token") or "<|endoftext|>")
+        backend = vocabularies.gpt2_bpe(file, Path(merges or beside), settings)
     else:
-        backend = tokenizers.Tokenizer.from_str(read_text(file))
+        backend = vocabularies.described(file, settings)
         if kind in ("SentencePieceTokenizer", "GPTSentencePieceTokenizer"):
             backend.post_processor = None  # these were trained without BOS
     if "jieba" in (kind, options.get("word_segmenter")):

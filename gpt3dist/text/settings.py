@@ -25,6 +25,10 @@ class Settings:
     chat_template: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # tokenizer_config.json as read
 
+    def family(self, name: str) -> bool:
+        """Whether the settings name transformers' tokenizer class for the model `name`."""
+        return str(self.options.get("tokenizer_class")).startswith(f"{name}Tokenizer")
+
     def tokens(self) -> list[Added]:
         """Every token to add, in id order."""
         return self.added + [Added(token) for token in self.roles.values() if token]
@@ -78,7 +82,7 @@ def _content(token: Any) -> Any:
 def check_place(token: Added, index: int | None) -> None:
     if token.id not in (None, index):
         raise ValueError(
-            f"the settings give {token.content!r} id {token.id}, but the vocabulary gives it {index}"
+            f"the settings give {token.content!r} id {token.id}, but it lands on {index}"
         )
 
 

@@ -10,6 +10,10 @@ from sentencepiece import SentencePieceProcessor
 from gpt3dist.text.settings import Added, Settings, check_place
 from gpt3dist.text.tokenizer import Tokenizer
 
+# normalizer_spec {add_dummy_prefix: false, remove_extra_whitespaces: false}. Joining two
+# serialized protocol buffers merges them, and the later values win.
+_KEEP_SPACES = b"\x1a\x04\x18\x00\x20\x00"
+
 
 class SentencePieceTokenizer(Tokenizer):
     """`kind` picks one of Megatron's variants; the default is LLaMA's, with BOS in front."""
@@ -17,8 +21,7 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, settings: Settings, kind: str | None) -> None:
         self._proto = path.read_bytes()
         self._model = model = SentencePieceProcessor(model_proto=self._proto)
-        self._bare = SentencePieceProcessor(model_proto=self._proto)
-        self._bare.override_normalizer_spec(add_dummy_prefix=False, remove_extra_whitespaces=False)
+        self._bare = SentencePieceProcessor(model_proto=self._proto + _KEEP_SPACES)
         size = model.get_piece_size()
         self._ids = {piece: n for n, piece in enumerate(model.id_to_piece(list(range(size))))}
 

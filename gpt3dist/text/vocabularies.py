@@ -17,14 +17,14 @@ from tokenizers import (
     processors,
 )
 
-from gpt3dist.text.settings import read_text
+from gpt3dist.text.settings import Settings, read_text
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 upwards.
 _HIDDEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _SHOW = {byte: 0x100 + place for place, byte in enumerate(_HIDDEN)}
 _HIDE = dict.fromkeys(_HIDDEN, 0xFFFD) | {shown: byte for byte, shown in _SHOW.items()}
 
-LLAMA3_WORDS = (
+_LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -53,7 +53,7 @@ def _byte_level(model: models.BPE, prefix_space: bool = False) -> Tokenizer:
     return tokenizer
 
 
-def begin_with(tokenizer: Tokenizer, token: str) -> None:
+def _begin_with(tokenizer: Tokenizer, token: str) -> None:
     """Make `token` the first of every text."""
     tokenizer.post_processor = processors.TemplateProcessing(
         single=["begin", "$A"],
@@ -61,10 +61,37 @@ def begin_with(tokenizer: Tokenizer, token: str) -> None:
     )
 
 
-def gpt2_bpe(vocabulary: Path, merges: Path, prefix_space: bool) -> Tokenizer:
+def _split_words(tokenizer: Tokenizer, pattern: str) -> None:
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+
+
+def described(path: Path, settings: Settings) -> Tokenizer:
+    """From a tokenizer.json."""
+    tokenizer = Tokenizer.from_str(read_text(path))
+    if settings.family("Llama") and "Prepend" in repr(tokenizer.normalizer):
+        # Older files put a space after every special token; transformers does only if `legacy`.
+        scheme = "always" if settings.options.get("legacy") else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return tokenizer
+
+
+def gpt2_bpe(vocabulary: Path, merges: Path, settings: Settings) -> Tokenizer:
     lines = read_text(merges).split("\n")
     pairs = [tuple(line.split()) for line in lines[lines[0].startswith("#version") :] if line]
-    return _byte_level(models.BPE(json.loads(read_text(vocabulary)), pairs), prefix_space)
+    model = models.BPE(json.loads(read_text(vocabulary)), pairs)
+    tokenizer = _byte_level(model, bool(settings.options.get("add_prefix_space")))
+    if settings.family("Qwen2"):
+        tokenizer.normalizer = normalizers.NFC()
+        _split_words(tokenizer, _LLAMA3_WORDS.replace("{1,3}", ""))  # digits one by one
+    if settings.options.get("add_bos_token"):
+        _begin_with(tokenizer, settings.roles.get("bos_token") or "<|endoftext|>")
+    return tokenizer
 
 
 def llama3_bpe(path: Path) -> Tokenizer:
@@ -78,14 +105,9 @@ def llama3_bpe(path: Path) -> Tokenizer:
         if token[:cut] in ranks and token[cut:] in ranks
     ]
     tokenizer = _byte_level(models.BPE(ranks, merges, ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    _split_words(tokenizer, _LLAMA3_WORDS)
     tokenizer.add_special_tokens([f"<|{name}|>" for name in _LLAMA3_SPECIAL])
-    begin_with(tokenizer, "<|begin_of_text|>")
+    _begin_with(tokenizer, "<|begin_of_text|>")
     return tokenizer
 
 
@@ -101,7 +123,7 @@ def bert_wordpiece(path: Path, lowercase: bool) -> Tokenizer:
     tokenizer.decoder = decoders.WordPiece()
     special = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
     tokenizer.add_special_tokens([token for token in special if token in vocabulary])
-    begin_with(tokenizer, "[CLS]")
+    _begin_with(tokenizer, "[CLS]")
     return tokenizer
 
 

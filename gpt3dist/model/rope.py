@@ -197,9 +197,9 @@ def _scaling_fields(kind: str, given: dict[str, Any], positions: int | None) -> 
         return {"kind": "ntk", "factor": given["alpha"]}
     fields = {key: given[key] for key in _HF_FIELDS[kind] if key in given}
     fields = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
-    original = positions if kind == "dynamic" else given.get(_ORIGINAL, positions)
+    original: Any = positions if kind == "dynamic" else given.get(_ORIGINAL, positions)
     if kind in ("yarn", "longrope"):
-        _positive(_ORIGINAL, original)
+        original = _positive(_ORIGINAL, original)
         if "factor" not in fields:
             fields["factor"] = _positive("max_position_embeddings", positions) / original
         growth = math.log(max(_positive("factor", fields["factor"]), 1))

@@ -88,7 +88,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _save(self, folder: Path) -> dict[str, Any]:
         (folder / "tokenizer.model").write_bytes(self._proto)
         return {
-            "tokenizer_class": "LlamaTokenizer",
+            "tokenizer_class": "PreTrainedTokenizerFast",  # LLaMA's class assumes BPE
             "add_bos_token": bool(self._prefix),
             "add_eos_token": False,
             "add_prefix_space": self.drops_first_space,

@@ -83,7 +83,8 @@ def described(path: Path, settings: Settings) -> Tokenizer:
 
 def gpt2_bpe(vocabulary: Path, merges: Path, settings: Settings) -> Tokenizer:
     lines = read_text(merges).split("\n")
-    pairs = [tuple(line.split()) for line in lines[lines[0].startswith("#version") :] if line]
+    rows = (line.split() for line in lines[lines[0].startswith("#version") :] if line)
+    pairs = [(left, right) for left, right in rows]
     model = models.BPE(json.loads(read_text(vocabulary)), pairs)
     tokenizer = _byte_level(model, bool(settings.options.get("add_prefix_space")))
     if settings.family("Qwen2"):

@@ -1,14 +1,16 @@
 """Regular expressions and JSON schemas, matched by llguidance."""
 
+import json
+import re
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from numpy.typing import NDArray
 
-from gpt3dist.generation.constraints.spelling import Speller
+from gpt3dist.generation.constraints import trial
 from gpt3dist.generation.constraints.state import Constraint
 from gpt3dist.text.tokenizer import Tokenizer, utf8
 
@@ -26,14 +28,9 @@ class _Vocabulary:
         self.eos_token_id = tokenizer.vocab_size
         self.bos_token_id = None
         self.special_token_ids = [self.eos_token_id]
-        self._speller = Speller(weakref.proxy(tokenizer), tokenizer.vocab_size, ())
 
     def __call__(self, data: bytes) -> list[int]:
-        """The one split that is allowed for text that the grammar dictates."""
-        try:
-            return self._speller.spell([data.decode()])[0].tolist()
-        except ValueError:
-            return []  # llguidance then allows any token that fits
+        raise RuntimeError("llguidance tokenizes only to force text, which is turned off")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +59,7 @@ class _Grammar(Constraint):
         complete = self.matcher.is_accepting()
         words = np.frombuffer(self.matcher.compute_bitmask(), np.int32)[: len(self.vocabulary)]
         if self.matcher.is_error():
-            raise ValueError(f"{self.option} cannot be matched: {self.matcher.get_error()[:500]}")
+            raise ValueError(f"{self.option} cannot be matched: {_cause(self.matcher.get_error())}")
         mask = self.ends.copy() if complete else np.zeros_like(self.ends)
         mask[: len(words)] |= words & self.vocabulary[: len(words)]
         if not mask.any():
@@ -77,20 +74,17 @@ def compile_grammar(
     """`source` is the text of `option`, which is "regex" or "json_schema"."""
     if len(utf8(source, option)) > MAX_SOURCE_BYTES[option]:
         raise ValueError(f"{option} is longer than the limit of {MAX_SOURCE_BYTES[option]:,} bytes")
-    if option == "regex":
-        grammar = LLMatcher.grammar_from_regex(source)
-    else:
-        try:
-            # Free whitespace lets a model pad without end, and beams differ by nothing else.
-            grammar = LLMatcher.grammar_from_json_schema(
-                source,
-                {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            )
-        except ValueError as error:
-            raise ValueError(f"json_schema is not a JSON object: {error}") from error
+    rule = f"/{regex_to_lark(source, 'd')}/" if option == "regex" else _schema_rule(source)
+    # Forcing spells out all the text that a grammar dictates, however long: a{999999999}.
+    grammar = f'%llguidance {{"no_forcing": true}}\nstart: {rule}'
+    if not trial.survives(grammar):
+        raise ValueError(
+            f"{option} is too complex: it nests too deeply or takes more than "
+            f"{trial.CPU_SECONDS} s to compile"
+        )
     if tokenizer not in _vocabularies:
         _vocabularies[tokenizer] = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
-    limits = LLParserLimits(verbose_errors=False)
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
     matcher = LLMatcher(_vocabularies[tokenizer], grammar, log_level=0, limits=limits)
 
     bits = np.zeros((2, -(-vocab_size // 32) * 32), bool)  # text, ends
@@ -99,3 +93,22 @@ def compile_grammar(
     start = _Grammar(matcher, option, *np.packbits(bits, 1, bitorder="little").view(np.int32))
     start.mask()  # reports a bad source now, and leaves nothing for threads to race over
     return start
+
+
+def _cause(report: str) -> str:
+    """llguidance's report on one line, without its listing of the grammar around the source."""
+    report = re.sub(r"^at \d+\(\d+\): |\n +1 \| .*|<non-verbose/>", "", report, flags=re.DOTALL)
+    report = report.replace("NoExtensionBias", "no text that the tokenizer can spell fits it")
+    report = " ".join(report.split())
+    return report if len(report) <= 400 else f"{report[:200]} ... {report[-200:]}"
+
+
+def _schema_rule(source: str) -> str:
+    # Free whitespace lets a model pad without end, and beams differ by nothing else.
+    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    try:
+        schema = json.loads(source.removeprefix("\ufeff"))
+        schema["x-guidance"] = layout | schema.get("x-guidance", {})
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"json_schema is not a JSON object: {error}") from error
+    return f"%json {json.dumps(schema)}"

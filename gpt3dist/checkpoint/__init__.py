@@ -6,13 +6,26 @@ from typing import TYPE_CHECKING, Any
 from gpt3dist.checkpoint.locate import resolve, resolve_tokenizer
 
 if TYPE_CHECKING:
+    from gpt3dist.checkpoint.exporting import convert, export, state_dict
     from gpt3dist.checkpoint.opening import open_checkpoint
     from gpt3dist.checkpoint.record import Checkpoint
 
-__all__ = ["Checkpoint", "open_checkpoint", "resolve", "resolve_tokenizer"]
+__all__ = [
+    "Checkpoint",
+    "convert",
+    "export",
+    "open_checkpoint",
+    "resolve",
+    "resolve_tokenizer",
+    "state_dict",
+]
 
 # These import torch, so they are loaded on first use.
-_HOMES = {"Checkpoint": "record", "open_checkpoint": "opening"}
+_HOMES = {
+    "Checkpoint": "record",
+    "open_checkpoint": "opening",
+    **dict.fromkeys(("convert", "export", "state_dict"), "exporting"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -48,6 +48,13 @@ def damaged(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(f"{path} is truncated or damaged ({cause}); copy or download it again")
 
 
+def inside(index: Path, name: str) -> Path:
+    """The file that an index names, which must lie beside it."""
+    if Path(name).name != name:
+        raise CheckpointError(f"{index} names {name}, which is outside its folder")
+    return index.with_name(name)
+
+
 def listed(names: Iterable[str], most: int = 6) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""

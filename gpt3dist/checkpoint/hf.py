@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from gpt3dist.checkpoint.files import read_json
+from gpt3dist.checkpoint.files import inside, read_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
 from gpt3dist.checkpoint.hf_config import config_from_hf, family_of
 from gpt3dist.checkpoint.lazy import Stored
@@ -45,6 +45,7 @@ def read_hf(folder: Path) -> Checkpoint:
     return Checkpoint(
         format="hf",
         saved_layout=f"{settings['model_type']}, {layout}",
+        family=settings["model_type"],
         config=config,
         tensors=naming.unpack(config, stored, folder) | scales,
         **generation_fields(generation, config.vocab_size),
@@ -71,9 +72,7 @@ def _read_weights(folder: Path) -> tuple[dict[str, Stored], str]:
             files = sorted(set(read_json(index)["weight_map"].values()))
             stored: dict[str, Stored] = {}
             for file in files:
-                if Path(file).name != file:
-                    raise CheckpointError(f"{index} names {file}, which is outside its folder")
-                stored |= read_weight_file(folder / file)
+                stored |= read_weight_file(inside(index, file))
             return stored, f"{name} in {len(files)} shards"
     raise CheckpointError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}, whole or with an index")
 

@@ -117,7 +117,9 @@ def _write_llama(config: GPT3Config) -> dict[str, Any]:
     settings = {theirs: getattr(config, ours) for ours, theirs in _LLAMA_FIELDS.items()}
     settings |= rope_to_hf(config.rope, config.head_size) if config.rope else {}
     settings |= {"hidden_act": "silu", "attention_bias": config.dense_bias}
-    settings["mlp_bias"] = config.mlp_bias
+    settings |= {"mlp_bias": config.mlp_bias, "pad_token_id": None}
+    if config.rope and config.rope.kind == "longrope":  # Phi-3's default would win otherwise
+        settings["original_max_position_embeddings"] = config.rope.original_positions
     settings["sliding_window"] = max(config.sliding_windows, default=None)
     if windows := config.sliding_windows:
         settings |= {"use_sliding_window": True, "max_window_layers": 0}

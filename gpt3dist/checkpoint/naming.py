@@ -1,6 +1,6 @@
 """How a format names and fuses the canonical tensors. One table drives reading and writing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,6 +43,10 @@ class Entry:
         return shape[::-1] if self.transposed else shape
 
     @property
+    def is_layer_matrix(self) -> bool:
+        return len(self.axes) == 2 and next(iter(self.parts)).startswith("layers.")
+
+    @property
     def split_dim(self) -> int | None:
         """The dimension that Megatron cuts among ranks."""
         return next((dim for dim, axis in enumerate(self.axes) if axis in _SPLIT_AXES), None)
@@ -83,7 +87,7 @@ class Naming:
         entries, tensors = self.entries(config), {}
         check_names(entries, stored, where)
         for name, entry in entries.items():
-            tensor = _checked(name, stored[name], entry.shape, where)
+            tensor = checked(name, stored[name], entry.shape, where)
             tensor = lazy.transposed(tensor) if entry.transposed else tensor
             if (order := self._row_order(config, entry)) is not None:
                 position = np.empty_like(order)
@@ -120,6 +124,13 @@ class Naming:
             stored[name] = pieces[0] if dim is None else lazy.join(pieces, dim)
         return stored
 
+    def stored_vocabulary(self, ranks: Sequence[Mapping[str, Stored]], where: object) -> int:
+        """Rows of the ranks' embeddings together, padding included."""
+        name = f"{self.modules['word_embeddings']}.weight"
+        if name not in ranks[0]:
+            raise CheckpointError(f"{where} lacks {name}; it holds {listed(ranks[0])}")
+        return ranks[0][name].shape[0] * len(ranks)
+
     def cut_ranks(
         self, config: GPT3Config, tensors: Mapping[str, Stored]
     ) -> list[dict[str, Stored]]:
@@ -155,7 +166,7 @@ class Naming:
         return np.hstack([part.reshape(blocks, -1) for part in parts]).ravel()
 
 
-def check_names(wanted: Mapping[str, object], found: Mapping[str, object], where: object) -> None:
+def check_names(wanted: Collection[str], found: Collection[str], where: object) -> None:
     faults = []
     if missing := [name for name in wanted if name not in found]:
         faults.append(f"lacks {listed(missing)}")
@@ -165,7 +176,7 @@ def check_names(wanted: Mapping[str, object], found: Mapping[str, object], where
         raise CheckpointError(f"{where} {' and '.join(faults)}")
 
 
-def _checked(name: str, tensor: Stored, shape: tuple[int, ...], where: object) -> Stored:
+def checked(name: str, tensor: Stored, shape: tuple[int, ...], where: object) -> Stored:
     if tuple(tensor.shape) != shape:
         raise CheckpointError(
             f"{name} in {where} has shape {list(tensor.shape)}, "

@@ -1,15 +1,22 @@
 """Recognising a checkpoint's format and opening it."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gpt3dist.checkpoint.files import listed, read_json
 from gpt3dist.checkpoint.hf import read_hf
 from gpt3dist.checkpoint.locate import resolve, resolve_tokenizer
+from gpt3dist.checkpoint.lora import ADAPTER_CONFIG, merge_lora
+from gpt3dist.checkpoint.megatron import is_megatron, read_megatron
+from gpt3dist.checkpoint.meta import read_meta
+from gpt3dist.checkpoint.modelscope import read_modelscope
 from gpt3dist.checkpoint.presets import read_preset
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX
@@ -25,41 +32,94 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Checks a model's names, shapes and file lengths. Weights are read only when indexed."""
     location = resolve(model)
-    try:
+    with _blaming(location):
         checkpoint = _read(location)
-    except CheckpointError:
-        raise
-    except KeyError as error:
-        raise CheckpointError(f"{location} lacks the setting {error}") from error
-    except (ValueError, TypeError, AttributeError, ArithmeticError, OSError) as error:
-        raise CheckpointError(f"cannot open {location}: {error}") from error
+        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+            tokenizer = load_tokenizer(resolve_tokenizer(tokenizer), checkpoint.tokenizer_kind)
+        if checkpoint.padded_from is not None:
+            checkpoint = _without_padding(checkpoint, tokenizer)
+    if lora is not None:
+        adapter = Path(resolve(lora))
+        with _blaming(adapter):
+            checkpoint = _with_tokenizer_in(adapter, merge_lora(checkpoint, adapter))
     if tokenizer is not None:
         checkpoint = _with_tokenizer(checkpoint, tokenizer)
     return _with_stored_types(checkpoint)
+
+
+@contextlib.contextmanager
+def _blaming(source: StrPath) -> Iterator[None]:
+    """Settings files can hold anything, so their absent and ill-typed fields are caught here."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except KeyError as error:
+        raise CheckpointError(f"{source} lacks the setting {error}") from error
+    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, OSError) as error:
+        raise CheckpointError(f"cannot open {source}: {error}") from error
 
 
 def _read(location: str) -> Checkpoint:
     if location.startswith(PRESET_PREFIX):
         return read_preset(location.removeprefix(PRESET_PREFIX))
     folder = Path(location)
-    checkpoint = read_hf(folder)
-    if checkpoint.tokenizer is None and has_tokenizer(folder):
-        loader = functools.partial(load_tokenizer, folder, checkpoint.tokenizer_kind)
-        checkpoint = dataclasses.replace(checkpoint, tokenizer=loader)
-        return grown(checkpoint, ids_with_added_tokens(folder))
-    return checkpoint
+    if not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file; give the checkpoint's folder")
+    settings = read_json(folder / "config.json", optional=True)
+    if settings.get("model_type") == "gpt3":
+        return read_modelscope(folder)
+    if settings and any(folder.glob("*model*.[sb]*")):  # safetensors or bin, or their index
+        return _with_tokenizer_in(folder, read_hf(folder))
+    if (folder / "params.json").exists():
+        return read_meta(folder)
+    if is_megatron(folder):
+        return read_megatron(folder)
+    if settings:
+        return read_hf(folder)
+    if (folder / ADAPTER_CONFIG).exists():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base"
+        raise CheckpointError(
+            f"{folder} is an adapter; pass it as --lora, with {base} as the model"
+        )
+    content = listed(sorted(path.name for path in folder.iterdir())) or "nothing"
+    raise CheckpointError(
+        f"{folder} is not a checkpoint: it has no config.json, params.json or "
+        f"latest_checkpointed_iteration.txt, and holds {content}"
+    )
 
 
-def _with_tokenizer(checkpoint: Checkpoint, tokenizer: StrPath | Tokenizer) -> Checkpoint:
-    if not isinstance(tokenizer, Tokenizer):
-        tokenizer = load_tokenizer(resolve_tokenizer(tokenizer), checkpoint.tokenizer_kind)
-    fit = resized if checkpoint.vocabulary_padded else grown
-    return dataclasses.replace(fit(checkpoint, tokenizer.vocab_size), tokenizer=tokenizer)
+def _without_padding(checkpoint: Checkpoint, supplied: Tokenizer | None) -> Checkpoint:
+    """Only the tokenizer of training tells where Megatron's padding rows begin."""
+    try:
+        tokenizer = checkpoint.load_tokenizer() or supplied
+    except CheckpointError:
+        if supplied is None:
+            raise
+        tokenizer = supplied
+    size = max(checkpoint.padded_from or 0, tokenizer.vocab_size if tokenizer else 0)
+    checkpoint = resized(checkpoint, size or checkpoint.config.vocab_size)
+    return _with_tokenizer(checkpoint, tokenizer) if tokenizer and not supplied else checkpoint
+
+
+def _with_tokenizer_in(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
+    if not has_tokenizer(folder):
+        return checkpoint
+    loader = functools.partial(load_tokenizer, folder, checkpoint.tokenizer_kind)
+    return grown(dataclasses.replace(checkpoint, tokenizer=loader), ids_with_added_tokens(folder))
+
+
+def _with_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:
+    checkpoint = dataclasses.replace(grown(checkpoint, tokenizer.vocab_size), tokenizer=tokenizer)
+    if checkpoint.eos_ids and checkpoint.format != "random":
+        return checkpoint
+    ends = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
+    return dataclasses.replace(checkpoint, eos_ids=ends, bos_id=tokenizer.bos_id)
 
 
 def _with_stored_types(checkpoint: Checkpoint) -> Checkpoint:
     tensors = checkpoint.tensors
-    int8 = [name for name, tensor in tensors.items() if tensor.dtype == torch.int8]
+    int8 = {name for name, tensor in tensors.items() if tensor.dtype == torch.int8}
     for name in int8:
         if f"{name}_scale" not in tensors:
             raise CheckpointError(f"{name} is int8 and has no scale")

@@ -33,7 +33,8 @@ class Checkpoint:
     generation: dict[str, Any] = field(default_factory=dict)
     tokenizer: Tokenizer | Callable[[], Tokenizer] | None = None  # or what loads it
     tokenizer_kind: str | None = None  # how to read a tokenizer that the user supplies
-    vocabulary_padded: bool = False  # nothing has told the true size, so padding rows may remain
+    padded_from: int | None = None  # a reader's note that later rows are padding unless tokenized
+    family: str | None = None  # the Hugging Face model_type, if it came with one
 
     def load_tokenizer(self) -> Tokenizer | None:
         return self._tokenizer

@@ -75,6 +75,7 @@ def write_torch(path: Path, content: Mapping[str, Any]) -> None:
         sources.append(tensor)
         return torch.empty(tuple(tensor.shape), dtype=tensor.dtype)
 
+    path.parent.mkdir(parents=True, exist_ok=True)
     with torch.serialization.skip_data():
         torch.save(_replace(content, Lazy | torch.Tensor, placeholder), path)
     saved, extents = _parse(path, 0, None)

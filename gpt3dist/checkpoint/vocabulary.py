@@ -26,7 +26,7 @@ def resized(checkpoint: Checkpoint, size: int) -> Checkpoint:
             tensors.pop(f"{name}_scale", None)
             tensors[name] = _with_rows(floats[name], size)
     config = dataclasses.replace(checkpoint.config, vocab_size=size)
-    return dataclasses.replace(checkpoint, config=config, tensors=tensors, vocabulary_padded=False)
+    return dataclasses.replace(checkpoint, config=config, tensors=tensors, padded_from=None)
 
 
 def grown(checkpoint: Checkpoint, size: int) -> Checkpoint:

@@ -1,0 +1,94 @@
+"""Writing Hugging Face folders."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.files import write_json
+from gpt3dist.checkpoint.generation_settings import special_ids
+from gpt3dist.checkpoint.hf_config import FAMILIES, config_from_hf
+from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.naming import Entry
+from gpt3dist.checkpoint.quantized import scale_column, w8a8_scheme
+from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.checkpoint.safetensors_file import write_safetensors
+from gpt3dist.checkpoint.target import Target, conformed, deinterleaved, differences
+from gpt3dist.errors import CheckpointError
+
+SHARD_BYTES = 5_000_000_000
+
+
+def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
+    if tp != 1:
+        raise ValueError(f"Hugging Face folders are not split over ranks; tp must be 1, not {tp}")
+    checkpoint, dtype = deinterleaved(checkpoint), checkpoint.config.dtype
+    settings = _settings(checkpoint)
+    checkpoint = conformed(checkpoint, config_from_hf(settings), "Hugging Face")
+    family = FAMILIES[settings["model_type"]]
+    stored = family.naming.pack(checkpoint.config, checkpoint.tensors)
+    settings |= {"architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}
+    entries = family.naming.entries(checkpoint.config)
+    if scales := _scales(entries, checkpoint.tensors):
+        ignore = [
+            name.removesuffix(".weight")
+            for name, entry in entries.items()
+            if entry.is_layer_matrix and stored[name].dtype != torch.int8
+        ]
+        ignore += [] if "lm_head.weight_scale" in scales else ["lm_head"]
+        layer_class = "Conv1D" if family.naming.conv1d else "Linear"
+        settings["quantization_config"] = w8a8_scheme(layer_class, ignore)
+    stored |= scales
+
+    def save(folder: Path) -> None:
+        write_json(folder / "config.json", settings | special_ids(checkpoint))
+        _write_shards(folder, stored)
+
+    # A module's state_dict lists a tied head, though its file does not.
+    words = stored[f"{family.naming.modules['word_embeddings']}.weight"]
+    return Target([stored | {"lm_head.weight": stored.get("lm_head.weight", words)}], save)
+
+
+def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """config.json for the family that the model came from, or else for the closest one."""
+    config, rope = checkpoint.config, checkpoint.config.rope
+    kinds = [kind for kind in FAMILIES if kind != "gpt2"] if rope else ["gpt2"]
+    if rope and rope.dims < config.head_size:  # transformers' other classes rotate whole heads
+        if rope.kind not in ("default", "ntk", "longrope"):
+            raise CheckpointError(f"Hugging Face cannot describe partial {rope.kind} RoPE")
+        kinds = ["phi3"]
+    kinds.sort(key=lambda kind: kind != checkpoint.family)
+    candidates = [{"model_type": kind} | FAMILIES[kind].write(config) for kind in kinds]
+    return min(candidates, key=lambda settings: len(differences(config, config_from_hf(settings))))
+
+
+def _scales(entries: Mapping[str, Entry], tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    return {
+        f"{name}_scale": scale_column(lazy.join([tensors[f"{p}_scale"] for p in entry.parts]))
+        for name, entry in entries.items()
+        if all(f"{part}_scale" in tensors for part in entry.parts)
+    }
+
+
+def _write_shards(folder: Path, stored: Mapping[str, Stored]) -> None:
+    shards: list[dict[str, Stored]] = []
+    total = room = 0
+    for name, tensor in stored.items():
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize
+        if size > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name], room, total = tensor, room - size, total + size
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", shards[0])
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(folder / file, shard)
+        places |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": total}, "weight_map": places}
+    write_json(folder / "model.safetensors.index.json", index)

@@ -1,0 +1,214 @@
+"""Megatron's training `args`, to and from a GPT3Config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gpt3dist.checkpoint.hf_config import unsupported
+from gpt3dist.checkpoint.shapes import llama3_scaling
+from gpt3dist.errors import CheckpointError
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.rope import RopeConfig, rope_from_hf
+from gpt3dist.ops.interface import Activation
+
+Args = Mapping[str, Any]
+
+# Each changes the arithmetic if it is set to anything but the value given, or None.
+_UNSUPPORTED: dict[str, Any] = {
+    "num_experts": [1],  # Megatron-DeepSpeed's way to say none
+    "num_moe_experts": None,
+    "softmax_type": "vanilla",
+    "activation_func_clamp_value": None,
+    "glu_linear_offset": 0,
+    **dict.fromkeys(
+        (
+            "multi_latent_attention",
+            "quick_geglu",
+            "glu_activation",
+            "is_hybrid_model",
+            "hybrid_override_pattern",
+            "experimental_attention_variant",
+            "heterogeneous_layers_config_path",
+            "attention_output_gate",
+            "qk_l2_norm",
+            "no_rope_freq",
+            "use_mup",
+            "enable_mup",
+            "parallel_attn",
+            "embed_layernorm",
+            "use_alibi_position_embeddings",
+        ),
+        False,
+    ),
+}
+_SAME_MEANING = {
+    "hidden_size": "hidden_size",
+    "num_layers": "num_layers",
+    "num_attention_heads": "num_attention_heads",
+    "max_positions": "max_position_embeddings",
+}
+_OPTIONAL = {
+    "qk_norm": "qk_layernorm",
+    "attention_scale": "softmax_scale",
+    "query_key_layer_scaling": "apply_query_key_layer_scaling",
+    "fp32_residual": "fp32_residual_connection",
+    "hidden_dropout": "hidden_dropout",
+    "attention_dropout": "attention_dropout",
+}
+
+
+def check_supported(args: Args) -> None:
+    for name, neutral in _UNSUPPORTED.items():
+        if args.get(name) not in (None, neutral):
+            raise unsupported(name, args[name])
+
+
+def config_from_args(args: Args, vocab_size: int, *, legacy: bool = False) -> GPT3Config:
+    """`legacy` is for the model code from before megatron-core."""
+    args = {name: value for name, value in args.items() if value is not None}
+    check_supported(args)
+    args.setdefault("num_layers", args.get("encoder_num_layers"))
+    hidden, heads = args["hidden_size"], args["num_attention_heads"]
+    head_size, biases = args.get("kv_channels", hidden // heads), args.get("add_bias_linear", True)
+    groups = args.get("num_query_groups") if args.get("group_query_attention") else None
+    normalization = args.get("normalization", "layernorm").lower()
+    if normalization not in ("layernorm", "rmsnorm"):
+        raise unsupported("normalization", args["normalization"])
+    return GPT3Config(
+        **{ours: args[theirs] for ours, theirs in _SAME_MEANING.items()},
+        **{ours: args[theirs] for ours, theirs in _OPTIONAL.items() if theirs in args},
+        vocab_size=vocab_size,
+        ffn_hidden_size=args.get("ffn_hidden_size", 4 * hidden),
+        num_kv_heads=groups or args.get("num_key_value_heads", heads),
+        head_size=head_size,
+        rope=_rope(args, head_size),
+        normalization=normalization,
+        norm_epsilon=args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5)),
+        activation=_activation(args, legacy),
+        qkv_bias=biases or args.get("add_qkv_bias", False),
+        dense_bias=biases,
+        mlp_bias=biases,
+        tied_head=not args.get("untie_embeddings_and_output_weights"),
+        # megatron-core accepts this flag and never acts on it.
+        post_layernorm_residual=legacy
+        and args.get("apply_residual_connection_post_layernorm", False),
+        sliding_windows=_windows(args),
+    )
+
+
+def zero_centered(args: Args) -> bool:
+    """Whether norms store their gain less one."""
+    return bool(args.get("layernorm_zero_centered_gamma") or args.get("apply_layernorm_1p"))
+
+
+def _activation(args: Args, legacy: bool) -> Activation:
+    if args.get("swiglu"):
+        return "swiglu"
+    if args.get("squared_relu"):
+        return "squared_relu"
+    fused = args.get("bias_gelu_fusion", True) and args.get("add_bias_linear", True)
+    return "gelu_tanh" if fused or (legacy and args.get("openai_gelu")) else "gelu"
+
+
+def _rope(args: Args, head_size: int) -> RopeConfig | None:
+    kind = args.get("position_embedding_type", "learned_absolute")
+    if kind != "rope" and not args.get("use_rotary_position_embeddings"):
+        if kind != "learned_absolute":
+            raise unsupported("position_embedding_type", kind)
+        return None
+    scaling = None
+    if args.get("use_rope_scaling"):
+        scaling = llama3_scaling(args.get("rope_scaling_factor", 8.0))
+    if (factor := args.get("rotary_seq_len_interpolation_factor", 1)) != 1:
+        if scaling:
+            raise unsupported("use_rope_scaling and rotary_seq_len_interpolation_factor", factor)
+        scaling = {"rope_type": "linear", "factor": factor}
+    settings = {
+        "rope_theta": float(args.get("rope_theta", args.get("rotary_base", 10000))),
+        "partial_rotary_factor": args.get("rotary_percent", 1.0),
+        "rope_scaling": scaling,
+    }
+    fields = vars(rope_from_hf(settings, head_size))
+    return RopeConfig(**fields | {"interleaved": args.get("rotary_interleaved", False)})
+
+
+def _windows(args: Args) -> tuple[int, ...]:
+    if not (size := args.get("window_size")):
+        return ()
+    before, after = size
+    if before < 0 or after:
+        raise unsupported("window_size", size)
+    layers, skip = range(1, args["num_layers"] + 1), args.get("window_attn_skip_freq")
+    sliding = skip if isinstance(skip, list) else [not skip or n % skip for n in layers]
+    return tuple(before + 1 if flag else 0 for flag in sliding)
+
+
+def args_from_config(config: GPT3Config) -> dict[str, Any]:
+    """The model's `args`. Fields that Megatron has renamed appear in both spellings."""
+    args = {theirs: getattr(config, ours) for ours, theirs in (_SAME_MEANING | _OPTIONAL).items()}
+    args |= {
+        "encoder_num_layers": config.num_layers,
+        "seq_length": config.max_positions,
+        "ffn_hidden_size": config.ffn_hidden_size,
+        "kv_channels": config.head_size,
+        "group_query_attention": config.num_kv_heads != config.num_attention_heads,
+        "num_query_groups": config.num_kv_heads,
+        "normalization": "RMSNorm" if config.normalization == "rmsnorm" else "LayerNorm",
+        "layernorm_epsilon": config.norm_epsilon,
+        "norm_epsilon": config.norm_epsilon,
+        "layernorm_zero_centered_gamma": False,
+        "apply_layernorm_1p": False,
+        "apply_residual_connection_post_layernorm": False,
+        "swiglu": config.activation == "swiglu",
+        "squared_relu": config.activation == "squared_relu",
+        "bias_gelu_fusion": config.activation == "gelu_tanh",
+        "add_bias_linear": config.dense_bias or config.mlp_bias or config.activation == "gelu_tanh",
+        "add_qkv_bias": config.qkv_bias,
+        "untie_embeddings_and_output_weights": not config.tied_head,
+        "position_embedding_type": "rope" if config.rope else "learned_absolute",
+        "add_position_embedding": True,
+        "use_rotary_position_embeddings": config.rope is not None,
+        "params_dtype": getattr(torch, config.dtype),
+        "fp16": config.dtype == "float16",
+        "bf16": config.dtype == "bfloat16",
+    }
+    if rope := config.rope:
+        share = rope.dims / config.head_size
+        args |= {
+            "rotary_base": int(rope.theta) if rope.theta == int(rope.theta) else rope.theta,
+            "rotary_percent": share,
+            "rotary_interleaved": rope.interleaved,
+            "rotary_seq_len_interpolation_factor": rope.factor if rope.kind == "linear" else None,
+            "use_rope_scaling": rope.kind == "llama3",
+            "rope_scaling_factor": rope.factor if rope.kind == "llama3" else 8.0,
+        }
+    if windows := config.sliding_windows:
+        args["window_size"] = (max(windows) - 1, 0)
+        args["window_attn_skip_freq"] = None if all(windows) else [int(n > 0) for n in windows]
+    return args
+
+
+def args_from_core(fields: Args, activation: str) -> dict[str, Any]:
+    """`args` from the fields of a TransformerConfig and of its GPTModel, in one mapping.
+
+    `activation` is the name of `activation_func`.
+    """
+    gated = bool(fields.get("gated_linear_unit"))
+    if activation not in (("silu",) if gated else ("gelu", "squared_relu")):
+        raise CheckpointError(
+            f"activation_func {activation} with gated_linear_unit={gated} is not supported"
+        )
+    length = fields.get("max_position_embeddings") or fields.get("max_sequence_length")
+    factor = fields.get("scale_factor")  # Megatron-Bridge's LLaMA 3.1
+    return {
+        **fields,
+        "max_position_embeddings": length or fields["seq_length"],
+        "group_query_attention": True,
+        "swiglu": gated,
+        "squared_relu": activation == "squared_relu",
+        "bias_gelu_fusion": bool(fields.get("bias_activation_fusion")),
+        "untie_embeddings_and_output_weights": not fields["share_embeddings_and_output_weights"],
+        "use_rope_scaling": bool(factor and factor != 1) or fields.get("rope_scaling") is True,
+        "rope_scaling_factor": factor or fields.get("rope_scaling_factor"),
+    }

@@ -1,0 +1,126 @@
+"""Megatron's tensor names, and canonical tensors from its ranks' state dicts."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import torch
+
+from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.megatron_args import Args, config_from_args, zero_centered
+from gpt3dist.checkpoint.naming import Naming, QKVOrder
+from gpt3dist.model.config import GPT3Config
+
+State = Mapping[str, Stored]
+
+_QKV = ("attention.query", "attention.key", "attention.value")
+_LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d+(?=\.)")
+_NOT_WEIGHTS = re.compile(r"_extra_state|\.inv_freq$|^word_embeddings_for_head\.")
+
+
+def core_naming(names: Collection[str] = (), ranks: int = 1) -> Naming:
+    """megatron-core's names: the local spec's, or Transformer Engine's if `names` use them."""
+    return Naming(
+        modules={
+            "word_embeddings": "embedding.word_embeddings",
+            "position_embeddings": "embedding.position_embeddings",
+            "final_norm": "decoder.final_layernorm",
+            "head": "output_layer",
+        },
+        layer_prefix="decoder.layers.{}.",
+        layer_modules={
+            "input_norm": _used(names, "input_layernorm", "self_attention.linear_qkv.layer_norm_"),
+            **dict.fromkeys(_QKV, "self_attention.linear_qkv"),
+            "attention.query_norm": "self_attention.q_layernorm",
+            "attention.key_norm": "self_attention.k_layernorm",
+            "attention.dense": "self_attention.linear_proj",
+            "post_attention_norm": _used(names, "pre_mlp_layernorm", "mlp.linear_fc1.layer_norm_"),
+            **dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.linear_fc1"),
+            "mlp.down": "mlp.linear_fc2",
+        },
+        qkv_order="grouped",
+        ranks=ranks,
+    )
+
+
+def legacy_naming(
+    names: Collection[str] = (), ranks: int = 1, qkv_order: QKVOrder = "grouped"
+) -> Naming:
+    """The names from before megatron-core, which ModelScope shares, as `names` spell them."""
+    words = _used(
+        names, "language_model.embedding.word_embeddings", "language_model.word_embeddings"
+    )
+    stack = _used(names, "language_model.encoder", "language_model.transformer")
+    attention = _used(names, ".self_attention.", ".attention.").strip(".")
+    norm = _used(names, "final_layernorm", "final_norm").removeprefix("final_")
+    return Naming(
+        modules={
+            "word_embeddings": words,
+            "position_embeddings": words.replace("word", "position"),
+            "final_norm": f"{stack}.final_{norm}",
+            "head": "language_model.output_layer",
+        },
+        layer_prefix=stack + ".layers.{}.",
+        layer_modules={
+            "input_norm": f"input_{norm}",
+            **dict.fromkeys(_QKV, f"{attention}.query_key_value"),
+            "attention.query_norm": f"{attention}.q_layernorm",
+            "attention.key_norm": f"{attention}.k_layernorm",
+            "attention.dense": f"{attention}.dense",
+            "post_attention_norm": f"post_attention_{norm}",
+            **dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.dense_h_to_4h"),
+            "mlp.down": "mlp.dense_4h_to_h",
+        },
+        qkv_order=qkv_order,
+        ranks=ranks,
+    )
+
+
+def _used(names: Collection[str], usual: str, other: str) -> str:
+    return other if any(other in name for name in names) else usual
+
+
+def is_legacy(state: State) -> bool:
+    return any(name.startswith("language_model.") for name in state)
+
+
+def chain_stages(stages: Iterable[State]) -> dict[str, Stored]:
+    """One rank's state from its pipeline stages in model order. Each counts its layers from 0."""
+    state: dict[str, Stored] = {}
+    first = 0
+    for stage in stages:
+        count = 0
+        for name, tensor in stage.items():
+            if number := _LAYER_NUMBER.search(name):
+                count = max(count, int(number[0]) + 1)
+                name = _LAYER_NUMBER.sub(str(first + int(number[0])), name, count=1)
+            state.setdefault(name, tensor)
+        first += count
+    return state
+
+
+def from_megatron_state(
+    args: Args, ranks: Sequence[State], where: object, version: float = 3.0
+) -> tuple[GPT3Config, dict[str, Stored]]:
+    """The model in flat state dicts, one a tensor-parallel rank. Padding rows are still in it."""
+    legacy = is_legacy(ranks[0])
+    order: QKVOrder = "stacked" if version == 0 else "interleaved" if version == 1 else "grouped"
+    naming = (
+        legacy_naming(ranks[0], len(ranks), order) if legacy else core_naming(ranks[0], len(ranks))
+    )
+    config = config_from_args(args, naming.stored_vocabulary(ranks, where), legacy=legacy)
+    # The last pipeline stage keeps a copy of a tied embedding.
+    copy = f"{naming.modules['head']}.weight" if config.tied_head else None
+    ranks = [
+        {
+            name: tensor
+            for name, tensor in state.items()
+            if tensor is not None and name != copy and not _NOT_WEIGHTS.search(name)
+        }
+        for state in ranks
+    ]
+    tensors = naming.unpack(config, naming.join_ranks(config, ranks, where), where)
+    if zero_centered(args):
+        for name in (name for name in tensors if name.endswith("norm.weight")):
+            tensors[name] = lazy.elementwise(tensors[name], lambda x: x.float() + 1, torch.float32)
+    return config, tensors

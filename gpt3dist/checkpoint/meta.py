@@ -1,0 +1,99 @@
+"""Meta's consolidated LLaMA shards."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.files import read_json
+from gpt3dist.checkpoint.hf_config import config_from_hf, unsupported
+from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.naming import Naming
+from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.checkpoint.shapes import llama3_scaling
+from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.text import has_tokenizer, load_tokenizer
+
+_NAMES = Naming(
+    modules={"word_embeddings": "tok_embeddings", "final_norm": "norm", "head": "output"},
+    layer_prefix="layers.{}.",
+    layer_modules={
+        "input_norm": "attention_norm",
+        **{f"attention.{part}": f"attention.w{part[0]}" for part in ("query", "key", "value")},
+        "attention.dense": "attention.wo",
+        "post_attention_norm": "ffn_norm",
+        "mlp.gate": "feed_forward.w1",
+        "mlp.up": "feed_forward.w3",
+        "mlp.down": "feed_forward.w2",
+    },
+)
+_PARAMS = {
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "multiple_of"),
+    *("ffn_dim_multiplier", "rope_theta", "use_scaled_rope", "rope_scaling_factor"),
+    *("max_seq_len", "max_batch_size"),
+}
+_WORDS = "tok_embeddings.weight"
+_LLAMA3_VOCABULARY = 128256
+
+
+def read_meta(folder: Path) -> Checkpoint:
+    given = read_json(folder / "params.json")
+    params = {name: value for name, value in given.items() if value not in (None, -1)}
+    for name in params.keys() - _PARAMS:
+        if params[name] and not name.startswith("vision_"):  # those come with tensors if in use
+            raise unsupported(name, params[name])
+
+    def read(rank: int) -> dict[str, Stored]:
+        state = tensors_in(read_torch(folder / f"consolidated.{rank:02d}.pth"))
+        return {name: state[name] for name in state if not name.endswith("rope.freqs")}
+
+    first, hidden = read(0), params["dim"]
+    shards = (tensor.shape[0] for name, tensor in first.items() if name.endswith("wq.weight"))
+    ranks = [first, *map(read, range(1, hidden // next(shards, hidden)))]
+    rows = _NAMES.stored_vocabulary(ranks, folder)
+    by_columns = first[_WORDS].shape[-1] != hidden  # LLaMA 1 and 2
+    config = _config(params, rows // len(ranks) if by_columns else rows)
+    stored = _NAMES.join_ranks(config, ranks, folder)
+    stored[_WORDS] = lazy.join([state[_WORDS] for state in ranks], dim=int(by_columns))
+    home = next(filter(has_tokenizer, (folder, folder.parent)), None)  # sizes share one
+    llama3 = config.vocab_size >= _LLAMA3_VOCABULARY
+    return Checkpoint(
+        format="meta",
+        saved_layout=f"tp {len(ranks)}",
+        config=config,
+        tensors=_NAMES.unpack(config, stored, folder),
+        bos_id=128000 if llama3 else 1,
+        eos_ids=(128001, 128008, 128009) if llama3 else (2,),
+        tokenizer=functools.partial(load_tokenizer, home) if home else None,
+    )
+
+
+def _config(params: Mapping[str, Any], vocab_size: int) -> GPT3Config:
+    hidden, unit = params["dim"], params.get("multiple_of", 256)
+    ffn = int(params.get("ffn_dim_multiplier", 1) * int(8 * hidden / 3))
+    theta, scaling = params.get("rope_theta", 10000.0), None
+    # params.json records neither the context nor the factor; these are the published models'.
+    context = 8192 if vocab_size >= _LLAMA3_VOCABULARY else 16384 if theta == 1e6 else 4096
+    if params.get("use_scaled_rope"):
+        factor = params.get("rope_scaling_factor", 32.0 if hidden in (2048, 3072) else 8.0)
+        context, scaling = 131072, llama3_scaling(factor)
+    config = config_from_hf(
+        {
+            "model_type": "llama",
+            "vocab_size": vocab_size,
+            "hidden_size": hidden,
+            "intermediate_size": -(-ffn // unit) * unit,
+            "num_hidden_layers": params["n_layers"],
+            "num_attention_heads": params["n_heads"],
+            "num_key_value_heads": params.get("n_kv_heads"),
+            "rms_norm_eps": params.get("norm_eps", 1e-5),
+            "max_position_embeddings": params.get("max_seq_len", context),
+            "rope_theta": theta,
+            "rope_scaling": scaling,
+        }
+    )
+    assert config.rope
+    return dataclasses.replace(config, rope=dataclasses.replace(config.rope, interleaved=True))

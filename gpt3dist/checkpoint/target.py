@@ -1,0 +1,77 @@
+"""Making a model fit the format that it is written to."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.errors import CheckpointError
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.layout import canonical_tensors
+from gpt3dist.model.rope import RopeConfig, rope_table
+
+_NOT_ARITHMETIC = {
+    *("dtype", "quantization", "query_key_layer_scaling", "fp32_residual"),
+    *("hidden_dropout", "attention_dropout"),
+}
+
+
+class Target(NamedTuple):
+    ranks: list[dict[str, Stored]]  # the format's state dict for each tensor-parallel rank
+    save: Callable[[Path], None]  # writes weights and settings into an empty folder
+
+
+def differences(ours: GPT3Config, theirs: GPT3Config) -> list[str]:
+    """The settings of `ours` that are lost in `theirs`, which is what a format reads back."""
+    lost = []
+    for name, value in vars(ours).items():
+        other = getattr(theirs, name)
+        if name == "rope" and value and other:
+            kept = _same_rotation(value, other, ours.max_positions)
+        elif name == "max_positions" or name.endswith("_bias"):  # a missing bias is zeros
+            kept = other >= value
+        else:
+            kept = other == value or name in _NOT_ARITHMETIC
+        if not kept:
+            shown = f"{value.kind} on {value.dims} channels" if name == "rope" and value else value
+            lost.append(f"{name}={shown}")
+    return lost
+
+
+def conformed(checkpoint: Checkpoint, config: GPT3Config, format_name: str) -> Checkpoint:
+    """The same model with the tensors that `config` calls for."""
+    if lost := differences(checkpoint.config, config):
+        raise CheckpointError(
+            f"{format_name} cannot describe a model with {', '.join(lost)}; "
+            "export to another format"
+        )
+    dtype, specs = getattr(torch, checkpoint.config.dtype), canonical_tensors(config)
+    zeros = {name: lazy.constant(spec.shape, dtype, 0) for name, spec in specs.items()}
+    return dataclasses.replace(checkpoint, config=config, tensors={**zeros, **checkpoint.tensors})
+
+
+def _same_rotation(ours: RopeConfig, theirs: RopeConfig, positions: int) -> bool:
+    probes = range(positions - 1, -1, -max(positions // 8, 1))
+    same_table = torch.equal(rope_table(ours, probes), rope_table(theirs, probes))
+    return same_table and ours.interleaved == theirs.interleaved
+
+
+def deinterleaved(checkpoint: Checkpoint) -> Checkpoint:
+    """The same model with each head's Q and K rows in the order that transformers rotates."""
+    config = checkpoint.config
+    if not (config.rope and config.rope.interleaved):
+        return checkpoint
+    dims, size = config.rope.dims, config.head_size
+    within, tensors = np.r_[0:dims:2, 1:dims:2, dims:size], dict(checkpoint.tensors)
+    for name, tensor in tensors.items():
+        if ".attention.query" in name or ".attention.key" in name:  # their norms as well
+            heads = np.arange(0, tensor.shape[0], size)
+            tensors[name] = lazy.take_rows(tensor, (heads[:, None] + within).ravel())
+    config = dataclasses.replace(config, rope=dataclasses.replace(config.rope, interleaved=False))
+    return dataclasses.replace(checkpoint, config=config, tensors=tensors)

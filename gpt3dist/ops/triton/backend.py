@@ -65,7 +65,7 @@ class TritonBackend(TorchBackend):
         return product(x, matrix, None, None, torch.float32)
 
     def reduce(self, partial: Tensor, group: Group) -> Tensor:
-        self._capturable &= group.size == 1 or group.capturable
+        self._capturable &= group.capturable
         return super().reduce(partial, group)
 
     def add_norm(

@@ -1,10 +1,15 @@
 """Recording a step once and replaying it."""
 
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 Replay = Callable[[], None]
+
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class GraphRecorder:
@@ -22,8 +27,9 @@ class GraphRecorder:
             step()
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
-        # Other threads (NCCL's watchdog, the caller's own work) may use CUDA meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        # "thread_local" lets other threads, such as NCCL's watchdog, use CUDA meanwhile.
+        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        with _capturing, _collector_paused(), capture:
             step()
         return graph.replay
 
@@ -32,3 +38,15 @@ def record_on_cpu(step: Replay) -> Replay:
     """Like a graph, this sees a later step only through the memory that the first one used."""
     step()
     return step
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Destroying a dead engine's graphs in mid-capture would spoil the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -14,7 +14,7 @@ from gpt3dist.ops.triton.language import dot
 # a measurement: tools/gpu_check.py prints the value that suits a card.
 SMALL_BATCH_ROWS = 16
 
-_STAGED_BYTES = 96 * 1024  # shared memory for tiles in flight; every card since Ampere has it
+_STAGED_BYTES = 88 * 1024  # of tiles in flight; a block has 99 KiB on any card since Ampere
 _PROGRAMS = 256  # two for each multiprocessor of an H100
 _QUANTIZE_BLOCK = 2048
 
@@ -81,6 +81,7 @@ def product_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -91,7 +92,7 @@ def product_kernel(
     weight += column.to(tl.int64) * DEPTH + lane[:, None]
     total = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), 0.0, tl.float32)
     up = tl.full((BLOCK_ROWS, BLOCK_COLUMNS), 0.0, tl.float32)
-    for step in range(STEPS):
+    for step in tl.range(STEPS, num_stages=STAGES):  # asked for here, scales are prefetched too
         inside = (lane < STEP) & (step * STEP + lane < DEPTH)
         tile = tl.load(x + step * STEP, live & inside[None, :], 0.0)
         x_scale = 1.0 if scales is None else tl.load(x_scales + row * STEPS + step, live, 0.0)
@@ -160,27 +161,26 @@ def kernel_product(
     activation: Activation | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    rows = len(x)
-    block_rows = min(64, max(16, triton.next_power_of_2(rows)))
-    if isinstance(matrix, Int8Matrix):
-        x, x_scales = quantize(x, matrix.run)
-        weight, scales, step = matrix.values.flatten(1), matrix.scales.T.contiguous(), matrix.run
-    else:
-        weight, scales, x_scales = matrix, None, None
-        step = 32 if x.dtype == torch.float32 else 4096 // block_rows
+    rows, weight = len(x), matrix.values.flatten(1) if isinstance(matrix, Int8Matrix) else matrix
     outputs, depth = weight.shape
     width = output_width(outputs, activation)
+    block_rows = min(64, max(16, triton.next_power_of_2(rows)))
     row_blocks = triton.cdiv(rows, block_rows)
     # Few rows are bound by memory: narrow tiles keep every multiprocessor loading.
-    block_columns = next((n for n in (64, 32) if row_blocks * width >= n * _PROGRAMS), 16)
-    if activation == "swiglu":
-        block_columns = min(block_columns, 32)
+    widths = (32,) if activation == "swiglu" else (64, 32)
+    block_columns = next((n for n in widths if row_blocks * width >= n * _PROGRAMS), 16)
+    lines = block_rows + block_columns * outputs // width  # of x and the weight, in one step
+    if isinstance(matrix, Int8Matrix):
+        x, x_scales = quantize(x, matrix.run)
+        scales, step = matrix.scales.T.contiguous(), matrix.run
+    else:
+        x_scales = scales = None
+        step = 32 if x.dtype == torch.float32 else 16384 // triton.next_power_of_2(max(64, lines))
     block_step = max(32, triton.next_power_of_2(step))  # the least depth of an int8 product
-    staged = (block_rows + block_columns * outputs // width) * block_step * weight.element_size()
+    stages = _STAGED_BYTES // (lines * block_step * weight.element_size())
     out = x.new_empty(rows, width, dtype=dtype)
     product_kernel[row_blocks, triton.cdiv(width, block_columns)](
-        *(x, x_scales, weight, scales, bias, out, rows),
-        *(activation, outputs, width, depth, step, block_rows, block_columns, block_step),
-        num_stages=max(2, min(6, _STAGED_BYTES // staged)),
+        *(x, x_scales, weight, scales, bias, out, rows, activation, outputs, width, depth, step),
+        *(block_rows, block_columns, block_step, max(1, min(8, stages))),
     )
     return out

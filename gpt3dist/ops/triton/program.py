@@ -16,7 +16,7 @@ from gpt3dist.ops.triton.kv import copy_pages
 from gpt3dist.ops.triton.selection import TritonLogits
 from gpt3dist.ops.triton.transfer import upload, word_offsets
 
-GRAPH_ROWS = 1024  # a larger step takes the device longer than the host needs to launch it
+GRAPH_ROWS = 512  # graphs save launch time, which matters less the larger a step is
 _BUCKET_STEP = 32
 
 
@@ -76,14 +76,17 @@ class GraphProgram:
             return None
         batch = self._start(step, self._inputs)
         if key not in self.graphs:
-            self.graphs[key] = self._record(partial(self._fill, self._logits[: key[0]], batch))
+            self.graphs[key] = self._record(partial(self._fill, self._logits, batch))
         self.graphs[key]()
         return self._logits[:rows]
 
     def _fill(self, target: Tensor, batch: DeviceBatch) -> None:
+        # Freed at once, this leaves one block in the graphs' pool that all buckets can divide.
+        # Otherwise each larger bucket would add its own.
+        target.new_empty(2 * target.numel())
         logits = self._forward(batch)
         assert logits is not None
-        target.copy_(logits)
+        target[: len(logits)].copy_(logits)
 
     def _start(self, step: Step[np.ndarray], buffer: Tensor | None) -> DeviceBatch:
         """Pages are copied for all layers first, which leaves a step that can be run twice."""

@@ -33,7 +33,7 @@ def cut_tiles(plan: Plan) -> Tiles:
     tables, ends = plan.tables, plan.positions + 1
     firsts, counts = _runs(tables[1:] == tables[:-1])
     long = counts > _DECODE_ROWS
-    prefill = shared = np.zeros((0, FIELDS), np.int32)
+    prefill = shared = _tiles(firsts[:0])
     if long.any():
         first, count = _cut(firsts[long], counts[long])
         prefill = _tiles(first, count, tables[first], 0, ends[first + count - 1], 0)

@@ -5,51 +5,16 @@ import dataclasses
 import pytest
 import torch
 
-from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import kv_shape
-from gpt3dist.model.layout import Shard, canonical_tensors
-from gpt3dist.model.rope import RopeConfig
-from gpt3dist.ops.interface import Limits
+from gpt3dist.model.layout import Shard
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.parallel.group import SingleRank
 
 from ..plans import make_plan
+from .models import GPT, LLAMA, PAGES, build
 from .twins import BF16, DEVICE, F32, assert_close, quiet
 
 pytestmark = quiet
-PAGES = 12
-GPT = GPT3Config(
-    vocab_size=250,
-    hidden_size=16,
-    ffn_hidden_size=24,
-    num_layers=1,
-    num_attention_heads=1,
-    num_kv_heads=1,
-    head_size=16,
-    max_positions=64,
-)
-LLAMA = dataclasses.replace(
-    GPT,
-    num_attention_heads=2,
-    head_size=8,
-    rope=RopeConfig(dims=8),
-    normalization="rmsnorm",
-    activation="swiglu",
-    qk_norm=True,
-)
-
-
-def build(ops, shard, group=None, **pipe):
-    generator = torch.Generator().manual_seed(0)
-    tensors = {
-        name: (torch.randn(spec.shape, generator=generator) * 0.3).bfloat16()
-        for name, spec in canonical_tensors(shard.config).items()
-    }
-    model = GPT3Model(shard, tensors, ops, group or SingleRank())
-    memory = ops.kv_memory(kv_shape(shard), PAGES).fill_(torch.nan)
-    return ops.compile(lambda batch: model.step(batch, **pipe), memory, Limits(64, 8, 64)), memory
 
 
 def beams(position, count):

@@ -1,0 +1,72 @@
+import dataclasses
+import gc
+
+import pytest
+import torch
+
+from gpt3dist.model.layout import Shard
+from gpt3dist.ops.triton import TritonBackend
+from gpt3dist.parallel.group import DistributedGroup, SingleRank
+
+from ..triton.kernels.models import LLAMA, build
+from ..triton.kernels.twins import BF16, DEVICE, F32, assert_close, quiet
+from ..triton.plans import make_plan
+
+pytestmark = quiet
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+SHARD = Shard(dataclasses.replace(LLAMA, num_layers=2, hidden_size=64, head_size=32))
+WIDTH = 33 if DEVICE == "cuda" else 3  # beyond the small-batch kernel, so cuBLAS is captured too
+
+
+class Uncapturable(SingleRank):
+    capturable = False
+
+
+def plans():
+    """A prompt, then beams that drop out and come back to buckets used before."""
+    yield make_plan([(0, 35, [0, 1, 2])])
+    for position, width in enumerate([WIDTH, WIDTH, 3, 3, 1, 1], 35):
+        forks = [page for i in range(1, width) for page in (2, 2 + i)]
+        yield make_plan([(position, 1, [0, 1, 2 + i]) for i in range(width)], forks, seed=position)
+
+
+def assert_graphs_match_eager(dtype, quantize, group):
+    graphed, _ = build(TritonBackend(dtype, quantize, DEVICE), SHARD, group)
+    eager, _ = build(TritonBackend(dtype, quantize, DEVICE), SHARD, Uncapturable())
+    # Queued back to back: a plan must not overwrite the inputs of a step that has yet to run.
+    results = [graphed.run(plan).values.clone() for plan in plans()]
+    for plan, logits in zip(plans(), results, strict=True):
+        assert_close(logits, eager.run(plan).values.cpu(), dtype)
+    assert graphed.graphs and not eager.graphs
+
+
+@pytest.mark.parametrize(("dtype", "quantize"), [(F32, None), (BF16, None), (BF16, "int8")])
+def test_graphs_match_eager_steps(dtype, quantize):
+    assert_graphs_match_eager(dtype, quantize, SingleRank())
+
+
+@needs_cuda
+def test_nccl_collectives_are_captured():
+    class Summing(DistributedGroup):  # a lone rank would otherwise never call all_reduce
+        def all_gather(self, tensor, sizes, dim):
+            self.all_reduce(tensor)
+            return super().all_gather(tensor, sizes, dim)
+
+    nccl = torch.distributed.ProcessGroupNCCL(torch.distributed.HashStore(), 0, 1)
+    assert_graphs_match_eager(F32, None, Summing(nccl))
+    gc.collect()  # NCCL waits for the graphs that use it to be destroyed
+    torch.cuda.synchronize()
+    nccl.abort()
+
+
+@needs_cuda
+def test_run_does_not_wait_for_the_device():
+    program, _ = build(TritonBackend(BF16, None, DEVICE), SHARD)
+    for plan in plans():
+        program.run(plan)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        logits = [program.run(plan) for plan in plans()]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits[-1].values.isfinite().all()

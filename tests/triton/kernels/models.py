@@ -1,0 +1,44 @@
+import dataclasses
+
+import torch
+
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.gpt3 import GPT3Model
+from gpt3dist.model.inference import kv_shape
+from gpt3dist.model.layout import canonical_tensors
+from gpt3dist.model.rope import RopeConfig
+from gpt3dist.ops.interface import Limits
+from gpt3dist.parallel.group import SingleRank
+
+PAGES = 48
+GPT = GPT3Config(
+    vocab_size=250,
+    hidden_size=16,
+    ffn_hidden_size=24,
+    num_layers=1,
+    num_attention_heads=1,
+    num_kv_heads=1,
+    head_size=16,
+    max_positions=64,
+)
+LLAMA = dataclasses.replace(
+    GPT,
+    num_attention_heads=2,
+    head_size=8,
+    rope=RopeConfig(dims=8),
+    normalization="rmsnorm",
+    activation="swiglu",
+    qk_norm=True,
+)
+
+
+def build(ops, shard, group=None, **pipe):
+    spread = 1.2 * shard.config.hidden_size**-0.5
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        name: (torch.randn(spec.shape, generator=generator) * spread).bfloat16()
+        for name, spec in canonical_tensors(shard.config).items()
+    }
+    model = GPT3Model(shard, tensors, ops, group or SingleRank())
+    memory = ops.kv_memory(kv_shape(shard), PAGES).fill_(torch.nan)
+    return ops.compile(lambda batch: model.step(batch, **pipe), memory, Limits(64, 40, 64)), memory

@@ -157,7 +157,7 @@ class GPT3Model(nn.Module):
         if not parallel_output:
             logits = gather_from_ranks(logits, self.group, self.shard.vocabulary.sizes, 2)
         if inference_params is not None:
-            inference_params.sequence_len_offset += batch.length
+            inference_params.advance(batch.size, batch.length)
         return GPT3Output(logits, loss, states or None)
 
     def inference_params(self, max_batch_size: int, max_sequence_length: int) -> InferenceParams:

@@ -59,8 +59,11 @@ class InferenceParams:
                 f"inference_params holds {self._filled[0]} of {self._filled[1]} tokens "
                 "(forward advances the offset by itself)"
             )
-        self._filled = sequences, past + tokens
         return self._by_sequence()[:, :sequences]
+
+    def advance(self, sequences: int, tokens: int) -> None:
+        self.sequence_len_offset += tokens
+        self._filled = sequences, self.sequence_len_offset
 
     def _by_sequence(self) -> Tensor:
         return self.kv_memory.unflatten(1, (self.max_batch_size, self.pages // self.max_batch_size))

@@ -1,3 +1,76 @@
-from setuptools import setup
+"""Builds csrc into one plain shared library, with its kernels compiled for each instruction set."""
 
-setup()
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from glob import glob
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
+INSTRUCTION_SETS = {
+    "x86_64": {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]},
+    "aarch64": {"neon": ["-march=armv8.2-a+dotprod"]},
+}
+# Contraction would let the compiler round one code path differently from another.
+FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-g0",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fno-wrapv",
+    "-fvisibility=hidden",
+    "-pthread",
+    "-Wno-psabi",
+    "-Wno-maybe-uninitialized",
+    "-Wno-uninitialized",
+]
+KERNELS = "csrc/kernels.cpp"
+
+
+class BuildLibrary(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split(".")).with_suffix(".so"))
+
+    def build_extension(self, ext: Extension) -> None:
+        # For sanitizers and cross builds; see the Makefile.
+        flags = FLAGS + os.environ.get("GPT3DIST_CXXFLAGS", "").split()
+        machine = os.environ.get("GPT3DIST_MACHINE", platform.machine())
+        sets = {"portable": [], **INSTRUCTION_SETS.get(machine, {})}
+        jobs = [(name, [KERNELS], [f"-DISA={name}", *more]) for name, more in sets.items()]
+        jobs.append(("runtime", [source for source in ext.sources if source != KERNELS], []))
+
+        def build(name: str, sources: list[str], more: list[str]) -> list[str]:
+            folder = str(Path(self.build_temp, name))
+            return self.compiler.compile(sources, folder, extra_postargs=flags + more)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = [
+                path for paths in pool.map(build, *zip(*jobs, strict=True)) for path in paths
+            ]
+        target = self.get_ext_fullpath(ext.name)
+        self.compiler.link_shared_object(objects, target, extra_postargs=flags, target_lang="c++")
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "gpt3dist.ops.native.libgpt3dist",
+            sorted(glob("csrc/*.cpp")),
+            depends=sorted(glob("csrc/**/*.h", recursive=True)),
+            optional=True,  # without a compiler the package runs on the torch back end
+        )
+    ],
+    cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPythonWheel},
+)

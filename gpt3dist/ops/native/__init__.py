@@ -1,0 +1,1 @@
+"""The native CPU back end: csrc's kernels, recorded once and replayed with one call a step."""

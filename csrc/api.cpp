@@ -1,0 +1,211 @@
+// The exported functions: choosing an instruction set, checking arguments, replaying a program.
+#include <string.h>
+
+#include <algorithm>
+#include <exception>
+#if defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+#include "pool.h"
+#include "tiling.h"
+
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512bf16,
+    kernels_neon;
+
+// One rank's threads and kernels. One call at a time.
+struct Engine {
+    Engine(const Kernels& kernels, int threads, bool may_spin)
+        : kernels(kernels), pool(threads, may_spin) {}
+
+    const Kernels& kernels;
+    Pool pool;
+    Tiler tilers[2];  // for all rows, and for the outputs
+};
+
+namespace {
+
+// What this processor can run, slowest first.
+std::vector<const Kernels*> usable_kernels() {
+    std::vector<const Kernels*> found{&kernels_portable};
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+    if (HAS("avx2") && HAS("fma")) found.push_back(&kernels_avx2);
+    if (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni")) {
+        found.push_back(&kernels_avx512);
+        if (HAS("avx512bf16")) found.push_back(&kernels_avx512bf16);
+    }
+#elif defined(__aarch64__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kernels_neon);
+#endif
+    return found;
+}
+
+bool within(int64_t value, int64_t end) { return value >= 0 && value < end; }
+
+bool all_within(const int32_t* values, int64_t count, int64_t end) {
+    bool fine = true;
+    for (int64_t i = 0; i < count; i++) fine &= within(values[i], end);
+    return fine;
+}
+
+bool read_plan(const int32_t* plan, int64_t length, const Limits& limits, Step& step) {
+    constexpr int HEADER = 5;
+    if (length < HEADER || !all_within(plan, HEADER, length)) return false;
+    const int64_t rows = plan[1], outputs = plan[2], copies = plan[3], pages = plan[4];
+    if (rows > limits.rows || outputs > limits.outputs || outputs > rows) return false;
+    if (HEADER + 3 * rows + outputs + 2 * copies + pages != length) return false;
+    const int32_t *tokens = plan + HEADER, *rest = tokens + 3 * rows;
+    step = {plan[1], plan[2], plan[3], tokens, tokens + rows, tokens + 2 * rows,
+            rest,    rest + outputs,   rest + outputs + 2 * copies};
+    for (int row = 0; row < rows; row++)
+        if (step.tables[row] < 0 ||
+            int64_t(step.tables[row]) + step.positions[row] / PAGE_TOKENS >= pages)
+            return false;
+    return all_within(step.positions, rows, limits.positions) &&
+           all_within(step.outputs, outputs, rows) &&
+           all_within(step.copies, 2 * copies + pages, limits.pages);
+}
+
+bool valid_rules(const Rules& rules, const Buffer& logits, int rows) {
+    const auto is_range = [&](const int32_t* r) {
+        return within(r[0], int64_t(r[1]) + 1) && r[1] <= rules.id_count;
+    };
+    return all_within(rules.ids, rules.id_count, logits.width) &&
+           std::all_of(rules.records, rules.records + rules.count, [&](const Rule& rule) {
+               return within(rule.row, rows) && rule.mask < rules.mask_count &&
+                      is_range(rule.seen) && is_range(rule.banned) && is_range(rule.allowed);
+           });
+}
+
+Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
+    const Kernels& kernels = engine.kernels;
+    Pool* pool = &engine.pool;
+    Tiling tilings[2] = {};
+    for (const Op* op = ops; op < ops + count; op++) {
+        const bool few = op->out.outputs_only;
+        const int rows = few ? step.output_count : step.rows;
+        switch (op->kind) {
+            case WORDS: kernels.lookup(pool, *op, step.tokens, rows); break;
+            case POSITIONS: kernels.lookup(pool, *op, step.positions, rows); break;
+            case LINEAR: kernels.linear(pool, *op, rows); break;
+            case ADD_NORM: kernels.add_norm(pool, *op, rows); break;
+            case REDUCE:
+                if (!kernels.reduce(pool, *op, rows)) return ABORTED;
+                break;
+            case SYNC:
+                if (!meet(op->peers)) return ABORTED;
+                break;
+            case TAKE_OUTPUTS:
+                for (int row = 0; row < rows; row++)
+                    memcpy(op->out.data + row * op->out.stride,
+                           op->in.data + step.outputs[row] * op->in.stride, op->in.stride);
+                break;
+            case ATTENTION:
+                if (!tilings[few].most_rows) {  // every layer of a rank has the same heads
+                    const int32_t* first = op->attention.first_head;
+                    int heads = 0;
+                    for (int kv = 0; kv < op->attention.kv_heads; kv++)
+                        heads = std::max(heads, first[kv + 1] - first[kv]);
+                    tilings[few] =
+                        engine.tilers[few].build(step, few ? step.outputs : nullptr, rows, heads);
+                }
+                kernels.attention(pool, *op, step, tilings[few]);
+                break;
+        }
+    }
+    return OK;
+}
+
+// Allocation is all that can throw.
+template <class Body>
+Status guarded(Body body) {
+    try {
+        return body();
+    } catch (const std::exception&) {
+        return OUT_OF_MEMORY;
+    }
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// The index-th instruction set of this processor, or null past the best.
+const Kernels* g3_kernels(int index) {
+    const auto found = usable_kernels();
+    return within(index, found.size()) ? found[index] : nullptr;
+}
+
+Status g3_open(const Kernels* kernels, int threads, int may_spin, Engine** engine) {
+    return guarded([&] { return *engine = new Engine(*kernels, threads, may_spin), OK; });
+}
+
+void g3_close(Engine* engine) { delete engine; }
+
+int64_t g3_matrix_bytes(const Kernels* kernels, const Matrix* matrix) {
+    return kernels->matrix_bytes(*matrix);
+}
+
+// Fills `target` from `packed` if given, else from `parts`. Input k is multiplied by gain[k],
+// and mean_product gets the product of the original weights with `mean`; all three are optional.
+Status g3_pack(Engine* engine, const Matrix* target, const Source* parts, int count,
+               const Matrix* packed, const float* gain, const float* mean, float* mean_product) {
+    return guarded([&] {
+        engine->kernels.pack(&engine->pool, *target, parts, count, packed, gain, mean, mean_product);
+        return OK;
+    });
+}
+
+Status g3_run(Engine* engine, const Op* ops, int count, const Limits* limits, const int32_t* plan,
+              int64_t length) {
+    Step step;
+    if (!read_plan(plan, length, *limits, step)) return BAD_PLAN;
+    return guarded([&] { return replay(*engine, ops, count, step); });
+}
+
+Status g3_sample(Engine* engine, const Buffer* logits, int rows, const Rules* rules, Choice* out) {
+    if (!valid_rules(*rules, *logits, rows)) return BAD_RULE;
+    return guarded([&] { return engine->kernels.sample(&engine->pool, *logits, *rules, out), OK; });
+}
+
+Status g3_best(Engine* engine, const Buffer* logits, int rows, const Rules* rules,
+               const int32_t* sizes, const int32_t* counts, int groups, Choice* out) {
+    int64_t total = 0;
+    for (int group = 0; group < groups; group++) {
+        if (sizes[group] < 1 || counts[group] < 1) return BAD_RULE;
+        if (int64_t(sizes[group]) * logits->width > UINT32_MAX) return BAD_RULE;
+        total += sizes[group];
+    }
+    if (total != rules->count || !valid_rules(*rules, *logits, rows)) return BAD_RULE;
+    return guarded([&] {
+        engine->kernels.best(&engine->pool, *logits, *rules, sizes, counts, groups, out);
+        return OK;
+    });
+}
+
+Status g3_logprobs(Engine* engine, const Buffer* logits, int rows, const int32_t* wanted_rows,
+                   const int32_t* tokens, int count, float* out) {
+    if (!all_within(wanted_rows, count, rows) || !all_within(tokens, count, logits->width))
+        return BAD_RULE;
+    return guarded([&] {
+        engine->kernels.logprobs(&engine->pool, *logits, wanted_rows, tokens, count, out);
+        return OK;
+    });
+}
+
+int32_t g3_read_memory(Engine* engine, const char* data, int64_t bytes) {
+    return engine->kernels.read_memory(&engine->pool, data, bytes);
+}
+
+Status g3_do_arithmetic(Engine* engine, int format, int64_t rounds, int64_t* operations) {
+    return guarded([&] {
+        *operations = engine->kernels.do_arithmetic(&engine->pool, format, rounds);
+        return OK;
+    });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

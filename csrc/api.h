@@ -1,0 +1,110 @@
+// The C ABI, mirrored by gpt3dist/ops/native/abi.py. Nothing here knows what a model is.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+constexpr int PAGE_TOKENS = 16;
+// Runs of inputs, rows and heads are padded with zeros to this many elements: the widest vector.
+constexpr int PAD = 16;
+
+enum Status : int32_t { OK, BAD_PLAN, BAD_RULE, OUT_OF_MEMORY, ABORTED };
+enum Format : int32_t { F32, F16, BF16, I8, I4, F64 };
+enum Activation : int32_t { IDENTITY, GELU_TANH, GELU_ERF, SQUARED_RELU, SWIGLU };
+enum NormKind : int32_t { NO_NORM, LAYER_NORM, RMS_NORM };
+enum OpKind : int32_t { WORDS, POSITIONS, LINEAR, REDUCE, ADD_NORM, ATTENTION, TAKE_OUTPUTS, SYNC };
+
+// Activations. A row is `width` values in padded runs of `run`; an I8 row ends with a RunInfo
+// for each run. Producers write the format that the consuming product reads.
+struct Buffer {
+    char* data;
+    int64_t stride;  // bytes
+    int32_t format, width, run;
+    int32_t outputs_only;  // it has a row for each output of the plan, not for each token
+};
+
+// A strided [rows, inputs] matrix as stored in a checkpoint.
+struct Source {
+    const char* data;
+    const float* scales;  // [rows] when I8
+    int64_t row_stride, input_stride;  // elements
+    int32_t format, rows;
+};
+
+// Weights in panels of output columns; see kernels/formats.h.
+struct Matrix {
+    char* data;
+    int32_t format, outputs, inputs;
+    int32_t run;    // inputs that are padded together and, when quantized, share a scale
+    int32_t chunk;  // if not 0, sums over this many inputs (whole runs) are added exactly
+    int32_t gated;  // panels alternate between two matrices of `outputs` columns each
+};
+
+struct Norm {
+    const float *gain, *bias;  // either may be null
+    float epsilon;
+    int32_t kind;
+};
+
+struct Attention {
+    char* memory;  // this layer's part of page 0: keys, then values, for each KV head
+    int64_t page_stride;
+    const int32_t* first_head;  // [kv_heads + 1]: each KV head's query heads
+    const float* rotation;      // [positions, 2, pairs], or null
+    Norm query_norm, key_norm;
+    float scale;
+    int32_t format, head_size, kv_heads, window, pairs, interleaved;
+};
+
+// The start of the memory that one host's ranks share.
+struct Meeting {
+    alignas(64) uint32_t arrived;
+    alignas(64) uint32_t round;
+    uint32_t sleepers, aborted;
+};
+
+struct Peers {
+    Meeting* meeting;  // null for a rank that sums alone
+    char* sums;        // [rows, width] fp32, shared
+    int64_t slot_stride;  // bytes from one rank's partial sums to the next's
+    int32_t rank, size, may_spin;
+};
+
+struct Op {
+    int32_t kind, activation;
+    int32_t first_id;
+    Buffer in, residual;
+    Buffer out, out_f32, total;  // unwanted results have no data
+    Matrix matrix;
+    Source table;  // looked up in place of `matrix` when it has data
+    const float* bias;
+    Norm norm;
+    Attention attention;
+    Peers peers;
+};
+
+struct Limits {
+    int32_t rows, outputs, positions, pages;
+};
+
+// See gpt3dist/ops/selection.py.
+struct Rule {
+    uint64_t key;
+    int32_t row;
+    float temperature;
+    int32_t top_k;
+    float top_p, min_p, score, penalty;
+    int32_t mask, seen[2], banned[2], allowed[2];
+};
+constexpr int32_t NOT_FINITE = -1, NONE_LEFT = -2;
+
+struct Rules {
+    const Rule* records;
+    const int32_t* ids;
+    const uint32_t* masks;
+    int32_t count, id_count, mask_count;
+};
+
+struct Choice {
+    int32_t rule, token;
+    float score, logprob;
+};

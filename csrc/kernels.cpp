@@ -1,0 +1,35 @@
+// Compiled once for each instruction set, with -DISA=name. Everything but the table is private
+// to this file and uses no standard library, so the linker cannot mix code of different sets.
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "runtime.h"
+
+namespace {
+// Each builds on those before it.
+// clang-format off
+#include "kernels/vector.h"
+#include "kernels/math.h"
+#include "kernels/formats.h"
+#include "kernels/buffer.h"
+#include "kernels/pack.h"
+#include "kernels/linear.h"
+#include "kernels/rows.h"
+#include "kernels/attention.h"
+#include "kernels/distribution.h"
+#include "kernels/sample.h"
+#include "kernels/best.h"
+#include "kernels/limits.h"
+// clang-format on
+}  // namespace
+
+#define DEFINE_TABLE(isa)                                                                   \
+    extern const Kernels kernels_##isa = {                                                  \
+        #isa,     NR,        BFloat16::READS == BF16, matrix_bytes, pack,     lookup,       \
+        linear,   reduce,    add_norm,                attention,    sample,   best,         \
+        logprobs, read_memory, do_arithmetic};
+#define EXPAND_AND_DEFINE(isa) DEFINE_TABLE(isa)
+EXPAND_AND_DEFINE(ISA)

@@ -1,0 +1,51 @@
+// Writing activations in the format that their consumer reads.
+
+template <class T = float> INLINE T* row_of(const Buffer& buffer, int64_t row) {
+    return reinterpret_cast<T*>(buffer.data + row * buffer.stride);
+}
+
+template <Format FORMAT> INLINE void write_vector(char* row, int index, vf x) {
+    if constexpr (FORMAT == BF16) store(row + 2 * index, to_bf16(x));
+    else store(row + 4 * index, x);
+}
+
+// Writes `count` values and the zeros that pad them.
+template <Format FORMAT> INLINE void write_floats(char* row, int first, const float* x, int count) {
+    int i = 0;
+    for (; i + W <= count; i += W) write_vector<FORMAT>(row, first + i, load(x + i));
+    for (; i < round_up(count, PAD); i += W)
+        write_vector<FORMAT>(row, first + i, first_lanes(load(x + i), count - i));
+}
+
+INLINE vi size_bits(vf x) { return vi(magnitude(x)); }  // ordered like sizes, with NaN on top
+
+INLINE RunInfo quantize_run(char* to, const float* x, int count) {
+    const int padded = round_up(count, PAD);
+    vi most{}, sum{};
+    for (int i = 0; i < count; i += W) most = max(most, size_bits(first_lanes(load(x + i), count - i)));
+    const float scale = vf(splat(lane_max(most)))[0] / 127, inverse = 1 / max(scale, 1e-30f);
+    for (int i = 0; i < padded; i += W) {
+        const vi levels = nearest_int(first_lanes(load(x + i), count - i) * inverse);
+        store(to + i, __builtin_convertvector(levels, vb));
+        sum += levels;
+    }
+    const uint32_t total = lane_sum(vu(sum));
+    return {scale, scale * int32_t(total), int32_t(-total * Int8::BIAS)};
+}
+
+// Writes columns [first, first + count) of a row. Int8 rows take whole runs. x is padded to PAD.
+void write_row(const Buffer& buffer, int row, int first, const float* x, int count) {
+    char* to = row_of<char>(buffer, row);
+    const Runs runs(buffer.width, buffer.run);
+    const bool gapless = buffer.format != I8 && runs.padded == runs.run;
+    for (int run = first / runs.run, done = 0; done < count; run++) {
+        const int at = gapless ? first : run * runs.padded;
+        const int length = gapless ? count : runs.length(run);
+        if (buffer.format == F32) write_floats<F32>(to, at, x + done, length);
+        if (buffer.format == BF16) write_floats<BF16>(to, at, x + done, length);
+        if (buffer.format == I8)
+            store(to + runs.padded_width() + run * sizeof(RunInfo),
+                  quantize_run(to + at, x + done, length));
+        done += length;
+    }
+}

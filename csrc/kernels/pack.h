@@ -1,0 +1,191 @@
+// Packing weights, a panel at a time, through fp32 scratch of [inputs, NR].
+
+int element_bytes(int format) { return format == F32 ? 4 : format == I8 ? 1 : 2; }
+
+INLINE vf load_stored(const char* from, int format) {
+    if (format == F32) return load(from);
+    if (format == I8) return to_float(__builtin_convertvector(load<vb>(from), vi));
+    return format == F16 ? from_f16(load<vh>(from)) : from_bf16(load<vh>(from));
+}
+
+// Up to W elements, `stride` elements apart; the other lanes are zero.
+INLINE vf gather_stored(const char* from, int format, int64_t stride, int count) {
+    if (stride == 1 && count >= W) return load_stored(from, format);
+    const int size = element_bytes(format);
+    char joined[4 * W] = {};
+    for (int i = 0; i < min(count, W); i++)
+        __builtin_memcpy(joined + i * size, from + i * stride * size, size);
+    return load_stored(joined, format);
+}
+
+INLINE const char* stored_at(const Source& source, int64_t row, int64_t input) {
+    return source.data +
+           (row * source.row_stride + input * source.input_stride) * element_bytes(source.format);
+}
+
+// Reads `count` rows of a source into the panel's columns from `column` on.
+void read_columns(float* panel, int inputs, int column, const Source& source, int row, int count) {
+    const auto put = [&](int input, int first, vf x) LAMBDA {
+        float* to = panel + int64_t(input) * NR + column + first;
+        if (count - first >= W) store(to, x);
+        else for (int i = 0; i < count - first; i++) to[i] = x[i];
+    };
+    if (source.input_stride != 1) {
+        for (int input = 0; input < inputs; input++)
+            for (int first = 0; first < count; first += W) {
+                __builtin_prefetch(stored_at(source, row + first, input + 8));
+                put(input, first, gather_stored(stored_at(source, row + first, input), source.format,
+                                                source.row_stride, count - first));
+            }
+        return;
+    }
+    for (int first = 0; first < count; first += W)
+        for (int input = 0; input < inputs; input += W) {
+            vf block[W];
+            UNROLL for (int i = 0; i < W; i++) {
+                const char* from = stored_at(source, row + min(first + i, count - 1), input);
+                __builtin_prefetch(from + W * source.row_stride * element_bytes(source.format));
+                block[i] = gather_stored(from, source.format, 1, inputs - input);
+            }
+            transpose(block);
+            UNROLL for (int i = 0; i < W; i++)
+                if (input + i < inputs) put(input + i, first, block[i]);
+        }
+}
+
+// Fills the panel from stacked parts. `scales` gets the stored scale of each int8 column.
+void read_panel(float* panel, float* scales, const Matrix& matrix, int64_t index,
+                const Source* parts, int count) {
+    if (matrix.gated) parts += index % 2, index /= 2, count = 1;
+    const int64_t first = index * NR;
+    if (first + NR > matrix.outputs) __builtin_memset(panel, 0, int64_t(matrix.inputs) * NR * 4);
+    for (int column = 0; column < NR; column++) scales[column] = 1;
+    int64_t start = 0;
+    for (const Source* part = parts; part < parts + count; start += part++->rows) {
+        const int64_t from = max(first, start), to = min(first + NR, start + part->rows);
+        if (from >= to) continue;
+        read_columns(panel, matrix.inputs, from - first, *part, from - start, to - from);
+        if (part->scales)
+            for (int64_t row = from; row < to; row++) scales[row - first] = part->scales[row - start];
+    }
+}
+
+// Calls take(input, weights) for the W columns from `column` of a packed matrix.
+template <class F, class Take> INLINE void unpack_columns(const Matrix& matrix, int64_t column, Take take) {
+    const Panels<F> panels(matrix);
+    const char* start = matrix.data + column / NR * panels.bytes + column % NR * 4;
+    for (int run = 0; run < panels.runs.count; run++) {
+        const char* steps = start + run * panels.run_bytes;
+        for (int i = 0, length = panels.runs.length(run); i < length; i++) {
+            const char* at = steps + i / F::INPUTS * panels.STEP_BYTES;
+            if constexpr (F::QUANTIZED)
+                take(run * matrix.run + i,
+                     F::get(at, i % F::INPUTS, load(steps + panels.steps(run) * panels.STEP_BYTES)));
+            else
+                take(run * matrix.run + i, F::get(at, i % F::INPUTS));
+        }
+    }
+}
+
+template <class Take> INLINE void unpack(const Matrix& matrix, int64_t column, Take take) {
+    if (matrix.format == I8) return unpack_columns<Int8>(matrix, column, take);
+    with_float_format(matrix.format, [&](auto f) LAMBDA { unpack_columns<decltype(f)>(matrix, column, take); });
+}
+
+// One run of W columns. weight(i) is input i, and zero in the padding.
+template <class F, class Weight>
+INLINE void write_run(F, char* to, int steps, int, Weight weight, const float*) {
+    for (int step = 0; step < steps; step++)
+        UNROLL for (int i = 0; i < F::INPUTS; i++) F::put(to + step * 4 * NR, i, weight(step * F::INPUTS + i));
+}
+
+// With `stored_scales` the weights are int8 levels already.
+template <class Weight>
+INLINE void write_run(Int8, char* to, int steps, int length, Weight weight, const float* stored_scales) {
+    vi most{};
+    for (int i = 0; i < length; i++) most = max(most, size_bits(weight(i)));
+    const vf scale = stored_scales ? load(stored_scales) : vf(most) / 127.f;
+    const vf inverse = stored_scales ? splat(1.f) : 1.f / larger(scale, splat(1e-30f));
+    for (int step = 0; step < steps; step++) {
+        vu bytes{};
+        UNROLL for (int i = 0; i < 4; i++)
+            bytes |= ((vu(nearest_int(weight(4 * step + i) * inverse)) + Int8::BIAS) & 255) << 8 * i;
+        store(to + step * 4 * NR, bytes);
+    }
+    store(to + steps * 4 * NR, scale);
+}
+
+// Levels come from the run's range, pulled in a little; the scale and floor are then refitted
+// to those levels by least squares.
+template <class Weight>
+INLINE void write_run(Int4, char* to, int steps, int length, Weight weight, const float*) {
+    vf low = weight(0), high = low;
+    for (int i = 1; i < length; i++) low = min(low, weight(i)), high = max(high, weight(i));
+    const vf inverse = 15.5f / larger(high - low, splat(1e-30f));
+    vf sum_q{}, sum_qq{}, sum_w{}, sum_qw{};
+    for (int step = 0; step < steps; step++) {
+        vu nibbles{};
+        UNROLL for (int i = 0; i < 8; i++) {
+            if (8 * step + i >= length) break;
+            const vf w = weight(8 * step + i) - low;
+            const vi level = nearest_int(fma(w, inverse, splat(-0.25f))) & 15;
+            const vf q = to_float(level);
+            sum_q += q, sum_w += w, sum_qq = fma(q, q, sum_qq), sum_qw = fma(q, w, sum_qw);
+            nibbles |= vu(level) << (i % 4 * 8 + i / 4 * 4);
+        }
+        store(to + step * 4 * NR, nibbles);
+    }
+    const float n = length;
+    const vf slope = (n * sum_qw - sum_q * sum_w) / larger(n * sum_qq - sum_q * sum_q, splat(1.f));
+    char* scales = to + steps * 4 * NR;
+    BFloat16::put(scales, 0, slope);
+    BFloat16::put(scales, 1, low + (sum_w - BFloat16::get(scales, 0) * sum_q) / n);
+}
+
+int64_t matrix_bytes(const Matrix& matrix) {
+    int64_t bytes = 0;
+    with_format(matrix.format, [&](auto f) {
+        const Panels<decltype(f)> panels(matrix);
+        bytes = panels.count * panels.bytes;
+    });
+    return bytes;
+}
+
+void pack(Pool* pool, const Matrix& target, const Source* parts, int count, const Matrix* packed,
+          const float* gain, const float* mean, float* mean_product) {
+    const int64_t inputs = target.inputs;
+    bool keep_levels = !packed && !gain && target.format == I8, any_scales = false;
+    for (int i = 0; i < count; i++) keep_levels &= !!parts[i].scales, any_scales |= !!parts[i].scales;
+    with_format(target.format, [&](auto f) {
+        const Panels<decltype(f)> panels(target);
+        parallel(pool, panels.count, (inputs + 1) * NR * 4, true, [&](int64_t index, char* scratch) {
+            float *scales = reinterpret_cast<float*>(scratch), *panel = scales + NR;
+            if (!packed) read_panel(panel, scales, target, index, parts, count);
+            for (int column = 0; column < NR; column += W) {
+                float* weights = panel + column;
+                if (packed)
+                    unpack(*packed, index * NR + column,
+                           [&](int64_t input, vf x) LAMBDA { store(weights + input * NR, x); });
+                if (any_scales && !keep_levels)
+                    for (int64_t k = 0; k < inputs; k++)
+                        store(weights + k * NR, load(weights + k * NR) * load(scales + column));
+                if (!gain) continue;
+                vf product{};
+                for (int64_t k = 0; k < inputs; k++) {
+                    product = fma(load(weights + k * NR), splat(mean[k]), product);
+                    store(weights + k * NR, load(weights + k * NR) * gain[k]);
+                }
+                store(mean_product + index * NR + column, product);
+            }
+            for (int run = 0; run < panels.runs.count; run++)
+                for (int column = 0; column < NR; column += W) {
+                    const float* weights = panel + int64_t(run) * target.run * NR + column;
+                    const int length = panels.runs.length(run);
+                    write_run(f, target.data + index * panels.bytes + run * panels.run_bytes + 4 * column,
+                              panels.steps(run), length,
+                              [&](int i) LAMBDA { return i < length ? load(weights + i * NR) : vf{}; },
+                              keep_levels ? scales + column : nullptr);
+                }
+        });
+    });
+}

@@ -1,0 +1,88 @@
+// Drawing a token as the winner of a race: the largest probability / exponential noise.
+
+// The hash behind `noise` in gpt3dist/ops/reference/selection.py.
+INLINE vu noise_bits(uint64_t key, vi ids) {
+    vu x = vu(ids);
+    UNROLL for (int shift = 0; shift < 64; shift += 32) {
+        x += uint32_t(key >> shift);
+        x = (x ^ x >> 16) * 0x7feb352du;
+        x = (x ^ x >> 15) * 0x846ca68bu;
+        x ^= x >> 16;
+    }
+    return x;
+}
+
+// `favourite` has weight 1. Noise is at least its uniform variate, so few ids need a logarithm.
+int race(const float* weights, int count, uint64_t key, int favourite) {
+    const auto speed = [&](int id, uint32_t bits) { return weights[id] / -__builtin_log1p((bits + 0.5) * -0x1p-32); };
+    int winner = favourite;
+    double best = speed(favourite, noise_bits(key, splat(favourite))[0]);
+    for (int i = 0; i < count; i += W) {
+        const vu bits = noise_bits(key, lanes() + i);
+        const vf needed = larger(to_float(vi(bits >> 8)) * float(best * 0x0.ffp-24), splat(1e-37f));
+        if (__builtin_expect(!any_at_least(load(weights + i), needed), 1)) continue;
+        for (int lane = 0; lane < W; lane++) {
+            if (weights[i + lane] < needed[lane]) continue;
+            const double own = speed(i + lane, bits[lane]);
+            if (own > best) best = own, winner = i + lane;
+        }
+    }
+    return winner;
+}
+
+// Keeps only the ids that rank before `id`, and returns their weight.
+float keep_better(float* weights, int count, int id) {
+    const float own = weights[id];
+    vf sum{};
+    for (int i = 0; i < count; i += W) {
+        const vf w = load(weights + i);
+        const vf kept = (w > own) | ((w == own) & (lanes() < id - i)) ? w : vf{};
+        store(weights + i, kept);
+        sum += kept;
+    }
+    return lane_sum(sum);
+}
+
+int draw(const float* x, int count, float top, const Rule& rule, float* weights, Entry* entries) {
+    const int favourite = first_at_least(x, top);
+    if (rule.temperature == 0) return favourite;
+    float least = -INF;
+    if (rule.top_k > 0 && rule.top_k < count) {
+        Leaders leaders{entries, rule.top_k};
+        leaders.scan(x, count, [](vf y) LAMBDA { return y; }, [](int id, float y) { return Entry{y, uint32_t(id), 0}; });
+        least = leaders.floor();
+    }
+    const float sharpness = min(1 / rule.temperature, __FLT_MAX__), min_p = rule.min_p;
+    vf sum{};
+    for_vectors(x, count, -INF, [&](int i, vf y) LAMBDA {
+        const vf w = y >= least ? exp((y - top) * sharpness) : vf{};
+        sum += w;
+        store(weights + i, w >= min_p ? w : vf{});
+    });
+    // A winner outside the nucleus drops out with all ids below it, and the race is read again.
+    // The noise stays the same, so this finds the winner within the nucleus without a sort.
+    for (const float nucleus = rule.top_p * lane_sum(sum);;) {
+        const int winner = race(weights, count, rule.key, favourite);
+        if (rule.top_p >= 1 || winner == favourite || keep_better(weights, count, winner) < nucleus) return winner;
+    }
+}
+
+void sample(Pool* pool, const Buffer& logits, const Rules& rules, Choice* out) {
+    const int count = logits.width, padded = round_up(count, PAD);
+    parallel(pool, rules.count, padded * (8 + sizeof(Entry)), true, [&](int64_t i, char* scratch) {
+        const Rule& rule = rules.records[i];
+        const float *raw = row_of(logits, rule.row), *x = raw;
+        float *edited = reinterpret_cast<float*>(scratch), *weights = edited + padded;
+        const Normalizer normalizer(raw, count);
+        out[i] = {0, normalizer.finite ? NONE_LEFT : NOT_FINITE, 0, 0};
+        if (!normalizer.finite) return;
+        float top = normalizer.top;
+        if (has_edits(rule)) {
+            edit(edited, raw, count, rule, rules, [](auto y) LAMBDA { return y; });
+            x = edited, top = largest(edited, count);
+        }
+        if (top == -INF) return;
+        out[i].token = draw(x, count, top, rule, weights, reinterpret_cast<Entry*>(weights + padded));
+        out[i].logprob = normalizer.logprob(raw[out[i].token]);
+    });
+}

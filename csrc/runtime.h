@@ -1,0 +1,63 @@
+// What the kernels and the runtime see of each other. Kernel files are compiled once for each
+// instruction set, so nothing here may define code that the linker could share between them.
+#pragma once
+#include "api.h"
+
+struct Pool;
+using Task = void (*)(const void* context, int64_t index, char* scratch);
+
+// Calls `task` for each index below `count`; a thread mostly gets neighbouring indices. Every
+// thread has `scratch_bytes` of aligned memory. With `share` false the caller does all the work.
+void pool_run(Pool* pool, int64_t count, size_t scratch_bytes, bool share, Task task,
+              const void* context);
+int pool_threads(const Pool* pool);
+// Memory that lasts across pool_run calls, until the next request for it.
+char* pool_common(Pool* pool, size_t bytes);
+
+// Waits for every rank. False once the group has been aborted.
+bool meet(const Peers& peers);
+
+// Adjacent queries of a tile that read the same pages, from `first_page` up to position `end`.
+struct Segment {
+    int32_t first_query, end_query, table, first_page, end;
+};
+
+// Queries that attend together. Each one's segments come in position order.
+struct Tile {
+    const int32_t* rows;
+    int32_t first, count;  // among the rows that attend
+    int32_t first_segment, end_segment;
+};
+
+struct Tiling {
+    const Tile* tiles;
+    const Segment* segments;
+    int32_t count, most_rows, longest;
+};
+
+// A checked plan; see gpt3dist/ops/plan.py.
+struct Step {
+    int32_t rows, output_count, copy_count;
+    const int32_t *tokens, *positions, *tables, *outputs, *copies, *pages;
+};
+
+struct Kernels {
+    const char* name;
+    int32_t panel_width;
+    int32_t bf16_inputs;  // bf16 weights take bf16 activations
+    int64_t (*matrix_bytes)(const Matrix&);
+    void (*pack)(Pool*, const Matrix& target, const Source* parts, int count, const Matrix* packed,
+                 const float* gain, const float* mean, float* mean_product);
+    void (*lookup)(Pool*, const Op&, const int32_t* ids, int rows);
+    void (*linear)(Pool*, const Op&, int rows);
+    bool (*reduce)(Pool*, const Op&, int rows);
+    void (*add_norm)(Pool*, const Op&, int rows);
+    void (*attention)(Pool*, const Op&, const Step&, const Tiling&);
+    void (*sample)(Pool*, const Buffer& logits, const Rules&, Choice* out);
+    void (*best)(Pool*, const Buffer& logits, const Rules&, const int32_t* sizes,
+                 const int32_t* counts, int groups, Choice* out);
+    void (*logprobs)(Pool*, const Buffer& logits, const int32_t* rows, const int32_t* tokens,
+                     int count, float* out);
+    int32_t (*read_memory)(Pool*, const char* data, int64_t bytes);
+    int64_t (*do_arithmetic)(Pool*, int format, int64_t rounds);
+};

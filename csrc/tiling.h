@@ -1,0 +1,25 @@
+// Groups a step's queries so that a page that several of them share is read once.
+#pragma once
+#include <vector>
+
+#include "runtime.h"
+
+class Tiler {
+public:
+    // `rows` are the rows that attend, or null for all; each has up to `heads` queries a KV head.
+    Tiling build(const Step& step, const int32_t* rows, int count, int heads);
+
+private:
+    struct Sequence {
+        int32_t first_query, end_query, table, end;
+    };
+
+    void split(int first, int end, int page);
+    int32_t page_of(const Sequence& sequence, int page) const;
+
+    const int32_t* pages_ = nullptr;
+    std::vector<int32_t> rows_;
+    std::vector<Sequence> sequences_;
+    std::vector<Tile> tiles_;
+    std::vector<Segment> segments_;
+};

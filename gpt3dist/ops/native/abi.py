@@ -1,0 +1,92 @@
+"""The structures and constants of csrc/api.h."""
+
+from ctypes import Structure, c_char_p, c_float, c_int32, c_int64, c_void_p
+from enum import IntEnum
+
+import numpy as np
+
+PAD = 16
+RUN_INFO_BYTES = 12
+MEETING_BYTES = 128
+
+Status = IntEnum("Status", "OK BAD_PLAN BAD_RULE OUT_OF_MEMORY ABORTED", start=0)
+Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64", start=0)
+NormKind = IntEnum("NormKind", "NONE LAYER RMS", start=0)
+OpKind = IntEnum(
+    "OpKind", "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS SYNC", start=0
+)
+ACTIVATIONS = (None, "gelu_tanh", "gelu", "squared_relu", "swiglu")
+
+CHOICE = np.dtype([("rule", "i4"), ("token", "i4"), ("score", "f4"), ("logprob", "f4")])
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Buffer(Structure):
+    _fields_ = _fields(
+        (c_void_p, "data"), (c_int64, "stride"), (c_int32, "format width run outputs_only")
+    )
+
+
+class Source(Structure):
+    _fields_ = _fields(
+        (c_void_p, "data scales"), (c_int64, "row_stride input_stride"), (c_int32, "format rows")
+    )
+
+
+class Matrix(Structure):
+    _fields_ = _fields((c_void_p, "data"), (c_int32, "format outputs inputs run chunk gated"))
+
+
+class Norm(Structure):
+    _fields_ = _fields((c_void_p, "gain bias"), (c_float, "epsilon"), (c_int32, "kind"))
+
+
+class Attention(Structure):
+    _fields_ = _fields(
+        (c_void_p, "memory"),
+        (c_int64, "page_stride"),
+        (c_void_p, "first_head rotation"),
+        (Norm, "query_norm key_norm"),
+        (c_float, "scale"),
+        (c_int32, "format head_size kv_heads window pairs interleaved"),
+    )
+
+
+class Peers(Structure):
+    _fields_ = _fields(
+        (c_void_p, "meeting sums"), (c_int64, "slot_stride"), (c_int32, "rank size may_spin")
+    )
+
+
+class Op(Structure):
+    _fields_ = _fields(
+        (c_int32, "kind activation first_id"),
+        (Buffer, "input residual out out_f32 total"),
+        (Matrix, "matrix"),
+        (Source, "table"),
+        (c_void_p, "bias"),
+        (Norm, "norm"),
+        (Attention, "attention"),
+        (Peers, "peers"),
+    )
+
+
+class Limits(Structure):
+    _fields_ = _fields((c_int32, "rows outputs positions pages"))
+
+
+class Rules(Structure):
+    _fields_ = _fields((c_char_p, "records ids masks"), (c_int32, "count id_count mask_count"))
+
+
+class Kernels(Structure):
+    """The start of csrc/runtime.h's table."""
+
+    _fields_ = _fields((c_char_p, "name"), (c_int32, "panel_width bf16_inputs"))

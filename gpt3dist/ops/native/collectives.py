@@ -1,0 +1,62 @@
+"""Recording the exchanges between ranks: in shared memory, or as pauses for torch.distributed."""
+
+from collections.abc import Sequence
+
+from gpt3dist.ops.interface import Group, Limits
+from gpt3dist.ops.native.abi import Format, Op, OpKind
+from gpt3dist.ops.native.memory import Bytes, allocate
+from gpt3dist.ops.native.shared import SharedGroup
+from gpt3dist.ops.native.tape import Rows, Slot, Tape
+from gpt3dist.ops.plan import Plan
+
+
+class Exchange:
+    """The memory through which all the programs of a rank reach the other ranks."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.logits: Slot | None = None
+        self._limits = limits
+        self._sums: list[Bytes] = []
+        self._turn = 0
+        self._shared: SharedGroup | None = None
+
+    def sum(self, tape: Tape, partial: Rows, group: Group) -> Rows:
+        slot, op = partial.floats(), Op(OpKind.REDUCE)
+        slot.format = Format.F64 if partial.exact else Format.F32
+        if isinstance(group, SharedGroup):
+            size = Slot(slot.width, False, Format.F64).stride * self._limits.rows
+            if not self._sums:
+                self._shared = group
+                self._sums = [group.allocate(size * n) for n in (group.size, group.size, 1)]
+            # Two sets in turn, so that a rank can write the next sum while others read this one.
+            self._turn ^= 1
+            slot.memory = self._sums[self._turn][group.rank * size :]
+            op.peers = group.peers
+            op.peers.sums, op.peers.slot_stride = self._sums[2].ctypes.data, size
+        else:
+            tape.add(lambda plan: group.all_reduce(slot.tensor(plan)), {"input": slot})
+        out = Rows(partial.width, partial.outputs_only)
+        tape.add(op, {"input": slot}, out=out)
+        return out
+
+    def gather(self, tape: Tape, part: Rows, group: Group, sizes: Sequence[int]) -> None:
+        """Has each rank write its columns of the logits in place."""
+        if self.logits is None:
+            self.logits = Slot(sum(sizes), True)
+            size = self.logits.stride * (self._limits.outputs + 1)
+            shared = isinstance(group, SharedGroup)
+            self.logits.memory = group.allocate(size) if shared else allocate(size)
+        whole, own = self.logits, part.floats()
+        assert whole.memory is not None
+        own.memory, own.row_bytes = whole.memory[4 * sum(sizes[: group.rank]) :], whole.stride
+
+        def exchange(plan: Plan) -> None:
+            whole.tensor(plan).copy_(group.all_gather(own.tensor(plan), sizes, 1))
+
+        if group.size > 1 and not isinstance(group, SharedGroup):
+            tape.add(exchange, {})
+
+    def end_step(self, tape: Tape) -> None:
+        """Once all have met, the logits are complete and the sums are free for the next step."""
+        if self._shared:
+            tape.add(Op(OpKind.SYNC, peers=self._shared.peers), {})

@@ -1,0 +1,40 @@
+"""Memory for weights, activations and KV pages. It costs nothing until it is touched."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt3dist.ops.native.abi import round_up
+
+Bytes = NDArray[np.uint8]
+
+_HUGE_PAGE = 2 << 20
+_SLAB = 256 << 20
+
+
+def allocate(size: int) -> Bytes:
+    """Zeros, in huge pages where the system grants them."""
+    try:
+        mapping = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot reserve {size / 2**30:.2f} GiB: {error.strerror}") from error
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(mapping, np.uint8)
+    return whole[-whole.ctypes.data % _HUGE_PAGE :][:size]
+
+
+class Arena:
+    """Lays small blocks end to end, so that they share huge pages."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def allocate(self, size: int) -> Bytes:
+        size = round_up(max(size, 1), 64)
+        if size > len(self._rest):
+            self._rest = allocate(max(size, _SLAB))
+        block, self._rest = self._rest[:size], self._rest[size:]
+        return block

@@ -1,0 +1,123 @@
+"""Replaying a recorded forward pass, on the real weights or on their 4-bit draft."""
+
+from collections.abc import Callable, Sequence
+from ctypes import byref
+from typing import Any, Literal
+
+import numpy as np
+
+from gpt3dist.ops.interface import Group, Limits
+from gpt3dist.ops.native import abi
+from gpt3dist.ops.native.collectives import Exchange
+from gpt3dist.ops.native.library import Engine, check, library
+from gpt3dist.ops.native.selection import NativeLogits
+from gpt3dist.ops.native.tape import Rows, Scratch, Tape
+from gpt3dist.ops.native.weights import Packed, Packer
+from gpt3dist.ops.plan import PAGE_TOKENS, Plan
+
+SPARE_PAGES = 3  # after the scheduler's, for the sample that centres a quantized head
+# Weights that fit a processor's cache are read too quickly for a draft to gain anything.
+DRAFT_MIN_BYTES = 1 << 20
+
+Purpose = Literal["real", "draft", "sample"]
+
+
+class Recording:
+    """One pass of the model over the back end. A "sample" stops short of the head."""
+
+    def __init__(self, purpose: Purpose, exchange: Exchange) -> None:
+        self.tape = Tape()
+        self.matrices: list[Packed] = []
+        self.head: Packed | None = None
+        self.hidden: np.ndarray | None = None  # the head's input, once a sample has run
+        self._purpose, self._exchange = purpose, exchange
+
+    def weights(self, matrix: Packed) -> Packed:
+        self.matrices.append(matrix)
+        return matrix.draft if self._purpose == "draft" and matrix.draft else matrix
+
+    def observes(self, x: Rows, head: Packed) -> bool:
+        self.head = head
+        if self._purpose != "sample":
+            return False
+        slot = x.floats()
+
+        def observe(plan: Plan) -> None:
+            # The first position is an outlier in most models.
+            self.hidden = slot.tensor(plan).numpy()[min(1, plan.rows - 1) :].copy()
+
+        self.tape.add(observe, {"input": slot})
+        return True
+
+    def sum(self, partial: Rows, group: Group) -> Rows:
+        return self._exchange.sum(self.tape, partial, group)
+
+    def gather(self, part: Rows, group: Group, sizes: Sequence[int]) -> Rows:
+        self._exchange.gather(self.tape, part, group, sizes)
+        return part
+
+
+class NativeProgram:
+    def __init__(
+        self,
+        engine: Engine,
+        packer: Packer,
+        record: Callable[[Recording], None],
+        limits: Limits,
+        pages: int,
+        quantize: str | None,
+    ) -> None:
+        self._engine, self._packer, self._record_into = engine, packer, record
+        self._limits, self._pages = abi.Limits(*limits, pages + SPARE_PAGES), pages
+        self._scratch, self._exchange = Scratch(limits), Exchange(limits)
+        self._run = library().g3_run
+        if quantize:
+            sample = self._sample()
+            if sample.head and sample.head.uncentred and sample.hidden is not None:
+                packer.centre(sample.head, sample.hidden)
+        self._real, real_pieces = self._record("real")
+        self._pieces = [real_pieces]  # the draft's follow
+        logits = self._exchange.logits
+        self._logits = None if logits is None else NativeLogits(engine, logits)
+
+    def run(self, plan: Plan) -> NativeLogits | None:
+        self._replay(self._pieces[plan.draft], plan)
+        if self._logits:
+            self._logits.rows = len(plan.outputs)
+        return self._logits
+
+    def draft_bytes(self) -> int:
+        size = sum(map(self._packer.draft_bytes, self._real.matrices))
+        return size if size >= DRAFT_MIN_BYTES else 0
+
+    def build_draft(self) -> None:
+        hidden = self._sample().hidden
+        for real in self._real.matrices:
+            real.draft = self._packer.draft(real, hidden if real is self._real.head else None)
+        self._draft, pieces = self._record("draft")
+        self._pieces[1:] = [pieces]
+
+    def _record(self, purpose: Purpose) -> tuple[Recording, list[Any]]:
+        recording = Recording(purpose, self._exchange)
+        self._record_into(recording)
+        self._exchange.end_step(recording.tape)
+        return recording, recording.tape.finish(self._scratch)
+
+    def _sample(self) -> Recording:
+        """Run the model on fixed ids, mostly low ones, which are a vocabulary's common tokens."""
+        recording, pieces = self._record("sample")
+        count = min(SPARE_PAGES * PAGE_TOKENS, self._limits.outputs, self._limits.positions)
+        rows = np.arange(count)
+        tokens = np.geomspace(10, 4000, 53).astype(int)[rows * 23 % 53]
+        pages = range(self._pages, self._pages + SPARE_PAGES)
+        self._replay(pieces, Plan.build(tokens, rows, 0 * rows, rows, pages))
+        return recording
+
+    def _replay(self, pieces: list[Any], plan: Plan) -> None:
+        data = plan.data.tobytes()  # ctypes passes bytes far more quickly than arrays
+        for piece in pieces:
+            if callable(piece):
+                piece(plan)
+            else:
+                limits, length = byref(self._limits), len(plan.data)
+                check(self._run(self._engine.handle, piece, len(piece), limits, data, length))

@@ -1,0 +1,48 @@
+"""Choosing tokens with the vector kernels."""
+
+from ctypes import byref, create_string_buffer
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt3dist.ops.native import abi
+from gpt3dist.ops.native.library import Engine, check, library
+from gpt3dist.ops.native.tape import Slot
+from gpt3dist.ops.selection import Candidates, Rules
+
+
+class NativeLogits:
+    def __init__(self, engine: Engine, slot: Slot) -> None:
+        self.rows = 0  # those of the latest step
+        self.slot = slot
+        self._engine, self._buffer, self._library = engine, byref(slot.buffer()), library()
+
+    def sample(self, rules: Rules) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        out = create_string_buffer(len(rules.records) * abi.CHOICE.itemsize)
+        arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
+        check(self._library.g3_sample(*arguments, out))
+        choices = np.frombuffer(out, abi.CHOICE)
+        return choices["token"], choices["logprob"]
+
+    def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
+        out = create_string_buffer(sum(counts.tolist()) * abi.CHOICE.itemsize)
+        arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
+        check(self._library.g3_best(*arguments, _ints(sizes), _ints(counts), len(sizes), out))
+        choices = np.frombuffer(out, abi.CHOICE)
+        return Candidates(choices["rule"], choices["token"], choices["score"], choices["logprob"])
+
+    def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
+        out = np.empty(len(rows), np.float32)
+        arguments = self._engine.handle, self._buffer, self.rows, _ints(rows), _ints(tokens)
+        check(self._library.g3_logprobs(*arguments, min(len(rows), len(tokens)), out.ctypes.data))
+        return out
+
+    def _rules(self, rules: Rules) -> object:
+        records, ids, masks = rules
+        usable_masks = len(masks) if masks.shape[1] == -(-self.slot.width // 32) else 0
+        data = records.tobytes(), _ints(ids), _ints(masks)
+        return byref(abi.Rules(*data, len(records), len(ids), usable_masks))
+
+
+def _ints(values: NDArray[np.integer]) -> bytes:
+    return values.astype(np.int32, copy=False).tobytes()

@@ -1,0 +1,71 @@
+"""The ranks of one host, summing through shared memory."""
+
+import mmap
+import os
+from collections.abc import Sequence
+from ctypes import byref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt3dist.ops.native.abi import MEETING_BYTES, Peers, round_up
+from gpt3dist.ops.native.library import check, library
+from gpt3dist.ops.native.memory import Bytes
+
+
+class SharedGroup:
+    """Every rank makes the same calls in the same order.
+
+    `fd` is a file in memory with no name, so nothing outlives the ranks and the size of /dev/shm
+    does not matter. The group takes it over.
+    """
+
+    capturable = False
+
+    def __init__(self, fd: int, rank: int, size: int, may_spin: bool) -> None:
+        self.rank, self.size = rank, size
+        self._file, self._used = os.fdopen(fd, "r+b", buffering=0), 0
+        self._file.truncate(1 << 42)  # sparse, and the same on every rank, so order is no matter
+        self._meeting, self._slots = self.allocate(MEETING_BYTES), np.empty((size, 0), np.uint8)
+        self.peers = Peers(self._meeting.ctypes.data, None, 0, rank, size, may_spin)
+
+    def allocate(self, size: int) -> Bytes:
+        """Zeros that all ranks see."""
+        size = round_up(max(size, 1), mmap.ALLOCATIONGRANULARITY)
+        mapping = mmap.mmap(self._file.fileno(), size, offset=self._used)
+        self._used += size
+        return np.frombuffer(mapping, np.uint8)
+
+    def meet(self) -> None:
+        check(library().g3_meet(byref(self.peers)))
+
+    def abort(self) -> None:
+        """Make every wait of every rank raise, now and from now on. Any thread may call this."""
+        library().g3_abort(byref(self.peers))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        parts = self._exchange(tensor, [tensor.shape] * self.size)
+        tensor.copy_(torch.stack(parts).sum(0))
+        self.meet()
+
+    def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
+        shapes = [torch.Size((*tensor.shape[:dim], n, *tensor.shape[dim + 1 :])) for n in sizes]
+        joined = torch.cat(self._exchange(tensor, shapes), dim)
+        self.meet()
+        return joined
+
+    def _exchange(self, tensor: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
+        """Every rank's tensor, valid until the next `meet`."""
+        needed = round_up(max(1, *(shape.numel() for shape in shapes)) * tensor.itemsize, 64)
+        if needed > self._slots.shape[1]:
+            total = 2 * needed * self.size  # with room to grow
+            self._slots = self.allocate(total)[:total].reshape(self.size, -1)
+        slots = torch.from_numpy(self._slots).view(tensor.dtype)
+        parts = [slot[: s.numel()].view(s) for slot, s in zip(slots, shapes, strict=True)]
+        parts[self.rank].copy_(tensor)
+        self.meet()
+        return parts

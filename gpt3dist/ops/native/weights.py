@@ -1,0 +1,145 @@
+"""Weights in the layouts that the kernels read."""
+
+from collections.abc import Sequence
+from ctypes import byref
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt3dist.ops.interface import Weight
+from gpt3dist.ops.native import abi
+from gpt3dist.ops.native.abi import Format, round_up
+from gpt3dist.ops.native.library import Engine, check, library
+from gpt3dist.ops.native.memory import Arena, Bytes
+from gpt3dist.ops.reference.int8 import run_length
+
+FORMATS = {
+    torch.float32: Format.F32,
+    torch.float16: Format.F16,
+    torch.bfloat16: Format.BF16,
+    torch.int8: Format.I8,
+}
+_FLOAT_RUN = 64  # only the grain at which a long sum is cut into cache-sized spans
+_DRAFT_RUN = 32
+_SLACK = 64  # floats that a kernel may read past the end of a vector
+
+
+def padded_vector(values: Tensor | np.ndarray) -> Tensor:
+    vector = torch.zeros(len(values) + _SLACK)
+    vector[: len(values)] = torch.as_tensor(values)
+    return vector
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def source_of(weight: Weight) -> abi.Source:
+    values, scale = weight
+    kind = FORMATS[values.dtype]
+    return abi.Source(values.data_ptr(), address(scale), *values.stride(), kind, len(values))
+
+
+class Centre(NamedTuple):
+    """A quantized head reads (x - mean) * gain, and adds `product`, the mean's exact logits.
+
+    GPT-2's last hidden state has a few huge, nearly constant channels, which would otherwise
+    multiply the rounding errors of their weights.
+    """
+
+    shift: Tensor  # -mean
+    gain: Tensor
+    product: Tensor
+
+
+@dataclass(eq=False)
+class Packed:
+    matrix: abi.Matrix
+    memory: Bytes = field(repr=False)
+    centre: Centre | None = None
+    uncentred: Weight | None = None  # an int8 head's float weights, until it has a centre
+    draft: "Packed | None" = None
+
+
+class Packer:
+    def __init__(self, engine: Engine, kind: Format) -> None:
+        self._engine, self._format, self._arena = engine, kind, Arena()
+
+    def pack(self, parts: Sequence[Weight], gated: bool = False, chunk: int = 0) -> Packed:
+        outputs = sum(len(part.values) for part in parts) // (2 if gated else 1)
+        run = run_length(chunk) if self._format == Format.I8 else chunk or _FLOAT_RUN
+        inputs = parts[0].values.shape[1]
+        packed = self._allocate(abi.Matrix(None, self._format, outputs, inputs, run, chunk, gated))
+        self._fill(packed, parts)
+        return packed
+
+    def centre(self, head: Packed, hidden: np.ndarray) -> None:
+        """Centre an int8 head on sample rows. Its weights stay, as they may be the embedding."""
+        assert head.uncentred is not None
+        head.centre = self._fill(head, [head.uncentred], hidden.mean(0), np.ones_like(hidden[0]))
+        head.uncentred = None
+
+    def draft(self, real: Packed, hidden: np.ndarray | None = None) -> Packed:
+        """A 4-bit copy. A head needs sample rows of its input."""
+        draft = self._allocate(_draft_layout(real.matrix))
+        if hidden is None:
+            self._fill(draft, real)
+            return draft
+        # Each channel's spread is shared evenly between the inputs and the weights.
+        spread = hidden.std(0)
+        gain = np.sqrt(np.maximum(spread / (np.median(spread) + 1e-20), 0.1))
+        if real.centre is None:
+            draft.centre = self._fill(draft, real, hidden.mean(0), gain)
+        else:
+            centre = self._fill(draft, real, hidden.mean(0), gain)
+            assert centre is not None
+            draft.centre = real.centre._replace(gain=centre.gain)
+        return draft
+
+    def draft_bytes(self, real: Packed) -> int:
+        return self._bytes(_draft_layout(real.matrix))
+
+    def _bytes(self, matrix: abi.Matrix) -> int:
+        return library().g3_matrix_bytes(byref(self._engine.kernels), byref(matrix))
+
+    def _allocate(self, matrix: abi.Matrix) -> Packed:
+        memory = self._arena.allocate(self._bytes(matrix))
+        matrix.data = memory.ctypes.data
+        return Packed(matrix, memory)
+
+    def _fill(
+        self,
+        target: Packed,
+        origin: Sequence[Weight] | Packed,
+        mean: np.ndarray | None = None,
+        gain: np.ndarray | None = None,
+    ) -> Centre | None:
+        packed = byref(origin.matrix) if isinstance(origin, Packed) else None
+        parts = [] if isinstance(origin, Packed) else [_readable(part) for part in origin]
+        sources = (abi.Source * len(parts))(*map(source_of, parts))
+        vectors: list[Tensor | None] = [None] * 3
+        centre = None
+        if mean is not None and gain is not None:
+            product = padded_vector(torch.zeros(round_up(target.matrix.outputs, _SLACK)))
+            vectors = [padded_vector(gain), padded_vector(mean), product]
+            centre = Centre(padded_vector(-mean), padded_vector(1 / gain), product)
+        arguments = byref(target.matrix), sources, len(parts), packed, *map(address, vectors)
+        check(library().g3_pack(self._engine.handle, *arguments))
+        return centre
+
+
+def _readable(weight: Weight) -> Weight:
+    values, scale = weight
+    return Weight(
+        values.cpu() if values.dtype in FORMATS else values.to("cpu", torch.float32),
+        None if scale is None else scale.to("cpu", torch.float32).contiguous(),
+    )
+
+
+def _draft_layout(real: abi.Matrix) -> abi.Matrix:
+    """A draft only proposes, so its sums need not be exact."""
+    run = run_length(real.chunk, _DRAFT_RUN)
+    return abi.Matrix(None, Format.I4, real.outputs, real.inputs, run, 0, real.gated)

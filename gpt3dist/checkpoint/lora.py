@@ -35,7 +35,7 @@ _NOT_A_MERGE = (
     "kasa_config",
 )
 # These initialisations also rewrite the base weights, and the adapter does not record how.
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _ROLES = {
     "lora_A.weight": "A",
     "lora_B.weight": "B",
@@ -50,6 +50,7 @@ _ROLES = {
     "bias": "bias",
 }
 _KEY = re.compile(rf"(?:base_model\.model\.)?(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
+_WORDS = "word_embeddings.weight"
 _BLOCK = 128  # output rows merged at a time
 
 Parts = dict[str, Stored]  # one module's tensors by role
@@ -64,22 +65,21 @@ def merge_lora(base: Checkpoint, folder: Path) -> Checkpoint:
     modules = _read_modules(folder, naming, base)
     base = grown(deinterleaved(base), _vocabulary(modules.get(words), modules.get(head)))
     config, tensors = base.config, dict(base.tensors)
-    if config.tied_head and (words in modules or head in modules):
-        # PEFT adapts the two ends separately. A saved base weight, though, is the shared one.
-        for module in (words, head):
-            if "weight" in modules.get(module, {}) and not _is_copy(module, settings):
-                table = modules[module]["weight"]
-                shape = tuple(tensors["word_embeddings.weight"].shape)
-                tensors["word_embeddings.weight"] = checked(module, table, shape, folder)
-        tensors["head.weight"] = tensors["word_embeddings.weight"]
-        config = dataclasses.replace(config, tied_head=False)
+    if config.tied_head:
+        # A saved base weight is the shared one, but PEFT adapts or copies each end by itself.
+        for module in filter(modules.__contains__, (words, head)):
+            if "weight" in modules[module] and not _is_copy(module, settings):
+                table = modules[module].pop("weight")
+                tensors[_WORDS] = _replacement(f"{module}.weight", table, tensors[_WORDS], folder)
+        if modules.get(words) or modules.get(head):
+            tensors["head.weight"] = tensors[_WORDS]
+            config = dataclasses.replace(config, tied_head=False)
 
     entries, stored = naming.entries(config), naming.pack(config, tensors)
     for module, parts in modules.items():
         for kind in parts.keys() & {"weight", "bias"}:
             name = f"{module}.{kind}"
-            tensor = checked(name, parts[kind], entries[name].shape, folder)
-            stored[name] = lazy.cast(tensor, stored[name].dtype)
+            stored[name] = _replacement(name, parts[kind], stored[name], folder)
         if parts.keys() - {"weight", "bias"}:
             name, scale = f"{module}.weight", _scale(module, parts, settings, folder)
             flip = (
@@ -140,6 +140,10 @@ def _vocabulary(words: Parts | None, head: Parts | None) -> int:
     places = ((words, "weight", 0), (words, "A", -1), (head, "weight", 0), (head, "B", 0))
     sizes = [parts[role].shape[dim] for parts, role, dim in places if parts and role in parts]
     return max(sizes, default=0)
+
+
+def _replacement(name: str, new: Stored, old: Stored, folder: Path) -> Stored:
+    return lazy.cast(checked(name, new, tuple(old.shape), folder), old.dtype)
 
 
 def _is_copy(module: str, settings: Mapping[str, Any]) -> bool:

@@ -34,6 +34,9 @@ def open_checkpoint(
     location = resolve(model)
     with _blaming(location):
         checkpoint = _read(location)
+        epsilon = checkpoint.config.norm_epsilon
+        if not isinstance(epsilon, int | float) or not 0 <= epsilon < 1:
+            raise ValueError(f"norm_epsilon must be a small number, not {epsilon!r}")
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             tokenizer = load_tokenizer(resolve_tokenizer(tokenizer), checkpoint.tokenizer_kind)
         if checkpoint.padded_from is not None:

@@ -1,0 +1,124 @@
+"""Tiny transformers models, and the logits of a checkpoint."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+from gpt3dist.checkpoint import open_checkpoint
+from gpt3dist.checkpoint.lazy import whole
+from gpt3dist.model.gpt3 import GPT3Model
+from gpt3dist.model.layout import Shard
+from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.parallel.group import SingleRank
+
+DATA = Path(__file__).parents[1] / "data"
+VOCABULARY, HIDDEN, HEADS, HEAD_SIZE, FFN, LAYERS = 260, 32, 4, 8, 96, 4
+IDS = [0, *torch.randint(257, (18,), generator=torch.Generator().manual_seed(0)).tolist(), 256]
+
+
+def tiny(kind, seed=0, **settings):
+    shape = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": HIDDEN,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "max_position_embeddings": 64,
+        "bos_token_id": 255,
+        "eos_token_id": 256,
+        "pad_token_id": None,
+    }
+    if kind != "gpt2":
+        shape |= {"intermediate_size": FFN, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **shape | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(float(gain), 0.2, generator=generator)
+    return model.eval()
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+@torch.no_grad()
+def logits(source, ids=IDS):
+    """Of a transformers model, an opened checkpoint or a folder."""
+    if isinstance(source, torch.nn.Module):
+        return source(torch.tensor([ids])).logits[0]
+    checkpoint = open_checkpoint(source) if isinstance(source, Path) else source
+    model = GPT3Model(Shard(checkpoint.config), checkpoint.tensors, TorchBackend(), SingleRank())
+    return model.eval()(torch.tensor([ids])).logits[0]
+
+
+def assert_same_logits(ours, theirs, ids=IDS):
+    torch.testing.assert_close(logits(ours, ids), logits(theirs, ids), atol=1e-4, rtol=0)
+
+
+def assert_same_tensors(first, second):
+    read = [{name: whole(c.tensors[name]) for name in c.tensors} for c in (first, second)]
+    torch.testing.assert_close(*read, atol=0, rtol=0)
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: content[key] for key in content if key not in remove}))
+
+
+def truncate(path, lost=100):
+    path.write_bytes(path.read_bytes()[:-lost])
+
+
+def legacy_state(model, rank=0, tp=1, version=3.0):
+    """A GPT-2's tensors as rank `rank` of Megatron's legacy model holds them, in flat dicts."""
+
+    def qkv(tensor):  # [3 * hidden, ...] as this rank's [3, heads, size, ...]
+        parts = tensor.unflatten(0, (3, HEADS, HEAD_SIZE)).chunk(tp, 1)[rank]
+        order = {0: (0, 1, 2), 1: (1, 2, 0)}.get(version, (1, 0, 2))
+        return parts.movedim(order, (0, 1, 2)).flatten(0, 2)
+
+    body, stack = model.transformer, {}
+    for number, block in enumerate(body.h):
+        attention, mlp = block.attn, block.mlp
+        modules = {
+            "input_layernorm": (block.ln_1.weight, block.ln_1.bias),
+            "self_attention.query_key_value": (
+                qkv(attention.c_attn.weight.T),
+                qkv(attention.c_attn.bias),
+            ),
+            "self_attention.dense": (
+                attention.c_proj.weight.chunk(tp)[rank].T,
+                attention.c_proj.bias,
+            ),
+            "post_attention_layernorm": (block.ln_2.weight, block.ln_2.bias),
+            "mlp.dense_h_to_4h": (mlp.c_fc.weight.T.chunk(tp)[rank], mlp.c_fc.bias.chunk(tp)[rank]),
+            "mlp.dense_4h_to_h": (mlp.c_proj.weight.chunk(tp)[rank].T, mlp.c_proj.bias),
+        }
+        for name, (weight, bias) in modules.items():
+            stack[f"layers.{number}.{name}.weight"] = weight.detach()
+            stack[f"layers.{number}.{name}.bias"] = bias.detach()
+    stack |= {f"final_layernorm.{name}": value for name, value in body.ln_f.state_dict().items()}
+    embedding = {
+        "word_embeddings.weight": body.wte.weight.detach().chunk(tp)[rank],
+        "position_embeddings.weight": body.wpe.weight.detach(),
+    }
+    return embedding, stack
+
+
+def renamed(state, *changes):
+    for old, new in changes:
+        state = {name.replace(old, new): tensor for name, tensor in state.items()}
+    return state
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def save_torch(content, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(content, path)

@@ -1,0 +1,98 @@
+"""Lazy tensors, presets and the finding of models."""
+
+import math
+import random
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+from checkpoint.samples import DATA, IDS, logits, saved
+
+from gpt3dist.checkpoint import open_checkpoint, resolve, resolve_tokenizer
+from gpt3dist.checkpoint.lazy import whole
+from gpt3dist.errors import CheckpointError
+
+
+@pytest.mark.parametrize("model", ["random:tiny", DATA / "gpt_torch", DATA / "llama_torch_dist"])
+def test_any_slice_is_that_part_of_the_whole(model):
+    draw, again = random.Random(0), open_checkpoint(model)
+    for name, tensor in open_checkpoint(model).tensors.items():
+        everything = whole(again.tensors[name])
+        for _ in range(6):
+            index = tuple(slice(*sorted(draw.choices(range(n + 1), k=2))) for n in tensor.shape)
+            assert torch.equal(tensor[index], everything[index])
+        assert tensor[slice(0, 0),].shape == everything[:0].shape
+
+
+def test_conv1d_is_a_view_and_writing_to_it_leaves_the_file_alone(gpt2, tmp_path):
+    key = open_checkpoint(saved(gpt2, tmp_path)).tensors["layers.0.attention.key.weight"]
+    view = key[8:16, :]
+    assert view.stride() == (1, 96)
+    view.zero_()
+    assert torch.equal(key[8:16, :], gpt2.transformer.h[0].attn.c_attn.weight.T[40:48])
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    {
+        **{"gpt3-125m": 0.125, "gpt3-350m": 0.355, "gpt3-760m": 0.76, "gpt3-1.3b": 1.31},
+        **{"gpt3-2.7b": 2.65, "gpt3-6.7b": 6.66, "gpt3-13b": 12.85, "gpt3-175b": 174.6},
+        **{"llama-1b": 1.236, "llama-8b": 8.03, "llama-70b": 70.55, "qwen3-1.7b": 1.72},
+    }.items(),
+)
+def test_presets_have_the_published_sizes(name, billions):
+    tensors = open_checkpoint(f"random:{name}").tensors
+    count = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    assert count / 1e9 == pytest.approx(billions, rel=0.01)
+    last_rows = tensors["word_embeddings.weight"][-64:, :]
+    assert len(last_rows.float().unique(dim=0)) == 64
+
+
+def test_the_tiny_preset_heeds_its_context():
+    checkpoint = open_checkpoint("random:tiny")
+    choices = {int(logits(checkpoint, [*IDS[n : n + 4], 65])[-1].argmax()) for n in range(8)}
+    assert len(choices) > 2
+
+
+def test_a_cached_name_needs_neither_torch_nor_the_hub_client():
+    folder = resolve("openai-community/gpt2")
+    code = (
+        "import sys; from gpt3dist.checkpoint import resolve;"
+        "print(resolve('openai-community/gpt2'), {'torch', 'huggingface_hub.hf_api'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{folder} set()\n"
+
+
+def test_only_needed_files_are_downloaded(monkeypatch, tmp_path):
+    files = ["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin"]
+    files += ["onnx/config.json", "original/consolidated.00.pth", "README.md"]
+    fetched = []
+
+    def download(name, allow_patterns):
+        fetched.extend(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: files)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert resolve("someone/model") == str(tmp_path)
+    assert fetched == files[:3]
+    assert resolve_tokenizer("someone/model") == str(tmp_path)
+    assert fetched[3:] == files[:2]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("random:gpt4", "no preset .* gpt3-175b"),
+        ("gpt3-125m", "random:gpt3-125m"),
+        ("./nowhere", "does not exist"),
+        ("", "empty"),
+        (DATA, "not a checkpoint.* holds gpt_torch"),
+        (DATA / "gpt_torch" / "vocab.json", "is a file"),
+    ],
+)
+def test_mistakes_are_explained(model, message):
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(model)

@@ -1,0 +1,123 @@
+"""Adapters, against peft."""
+
+import peft
+import pytest
+import torch
+from checkpoint.samples import (
+    IDS,
+    VOCABULARY,
+    assert_same_logits,
+    edit_json,
+    logits,
+    saved,
+    tiny,
+)
+from safetensors.torch import load_file, save_file
+
+from gpt3dist.checkpoint import convert, open_checkpoint
+from gpt3dist.errors import CheckpointError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
+TIED = {"tie_word_embeddings": True}
+BIASES = {"attention_bias": True}
+PATTERNS = {"rank_pattern": {"layers.1.self_attn.q_proj": 2}, "alpha_pattern": {"[kv]_proj": 3}}
+CASES = {
+    "plain": ("llama", {}, {}),
+    "rslora-patterns": ("llama", {}, {"use_rslora": True, **PATTERNS}),
+    "dora": ("llama", {"intermediate_size": 300}, {"use_dora": True}),
+    "conv1d": ("gpt2", {}, {"bias": "all"}),
+    "conv1d-dora": ("gpt2", {}, {"use_dora": True}),
+    "fused": ("phi3", {}, {}),
+    "biases": ("llama", BIASES, {"target_modules": ["q_proj", "o_proj"], "lora_bias": True}),
+    "positions": ("gpt2", {}, {"target_modules": ["wpe", "wte"]}),
+    "embedding-dora": ("llama", {}, {"target_modules": ["embed_tokens"], "use_dora": True}),
+    "tied-embedding": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
+    "tied-head": ("llama", TIED, {"target_modules": ["lm_head"]}),
+    "saved-head": ("llama", TIED, {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "saved-embedding": ("llama", TIED, {"modules_to_save": ["embed_tokens"]}),
+    "saved-tied": (
+        "llama",
+        TIED,
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "lora-tied": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+}
+
+
+def adapted(model, **options):
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options)
+    model, generator = peft.get_peft_model(model, config), torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_adapter_matches_peft(name, tmp_path):
+    kind, settings, options = CASES[name]
+    base = saved(model := tiny(kind, **settings), tmp_path / "base")
+    adapter = saved(model := adapted(model, **options), tmp_path / "adapter")
+    assert_same_logits(open_checkpoint(base, lora=adapter), model)
+    assert not torch.allclose(logits(base), logits(model), atol=0.01)
+
+
+@pytest.mark.parametrize("settings", [{}, TIED])
+def test_grown_vocabulary_in_a_bin_file(settings, tmp_path):
+    base = saved(model := tiny("llama", **settings), tmp_path / "base")
+    model.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
+    options = {"save_embedding_layers": True, "safe_serialization": False}
+    adapter = saved(model := adapted(model), tmp_path / "adapter", **options)
+    checkpoint = open_checkpoint(base, lora=adapter)
+    assert_same_logits(checkpoint, model, [*IDS, VOCABULARY + 2])
+    assert checkpoint.config.tied_head == bool(settings)
+
+
+@pytest.fixture
+def pair(tmp_path):
+    base = saved(model := tiny("llama", intermediate_size=300), tmp_path / "base")
+    return base, saved(model := adapted(model, use_dora=True), tmp_path / "adapter"), model
+
+
+def test_adapter_on_a_megatron_base_and_merged_by_convert(pair, tmp_path):
+    base, adapter, model = pair
+    convert(base, tmp_path / "megatron", to="megatron", tp=2)
+    convert(tmp_path / "megatron", tmp_path / "merged", lora=adapter)
+    assert_same_logits(tmp_path / "merged", model)
+
+
+def test_merged_bits_do_not_depend_on_the_slice(pair):
+    merged = open_checkpoint(pair[0], lora=pair[1])
+    assert merged.fingerprint() != open_checkpoint(pair[0]).fingerprint()
+    for name in ("layers.0.mlp.up.weight", "layers.0.mlp.down.weight"):
+        for index in [(slice(5, 200), slice(0, 32)), (slice(29, 300), slice(17, 131))]:
+            assert torch.equal(merged.tensors[name][index], merged.tensors[name][:, :][index])
+
+
+def test_keys_that_match_nothing_are_listed(pair, gpt2, tmp_path):
+    with pytest.raises(CheckpointError, match=r"match nothing.*layers\.0\.mlp\.down_proj\.lora_A"):
+        open_checkpoint(saved(gpt2, tmp_path / "gpt2"), lora=pair[1])
+
+
+def test_adapter_faults_are_named(pair, llama, tmp_path):
+    base, adapter, _ = pair
+    with pytest.raises(CheckpointError, match=r"LoRA . of .*_proj .* has shape"):
+        open_checkpoint(saved(llama, tmp_path / "narrower"), lora=adapter)
+    with pytest.raises(CheckpointError, match="pass it as --lora"):
+        open_checkpoint(adapter)
+    with pytest.raises(CheckpointError, match="not a PEFT adapter"):
+        open_checkpoint(base, lora=base)
+    state = {k: v.clone() for k, v in load_file(adapter / "adapter_model.safetensors").items()}
+    del state["base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"]
+    save_file(state, adapter / "adapter_model.safetensors")
+    with pytest.raises(CheckpointError, match=r"lacks model\.layers\.1\.mlp\.up_proj\.lora_B"):
+        open_checkpoint(base, lora=adapter)
+    for setting, value in [
+        ("init_lora_weights", "pissa"),
+        ("use_qalora", True),
+        ("peft_type", "IA3"),
+    ]:
+        edit_json(adapter / "adapter_config.json", **{setting: value})
+        with pytest.raises(CheckpointError, match=setting):
+            open_checkpoint(base, lora=adapter)

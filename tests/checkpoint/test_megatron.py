@@ -1,0 +1,267 @@
+"""Megatron-LM and Megatron-DeepSpeed folders."""
+
+import argparse
+import json
+import os
+import pickle
+import shutil
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from checkpoint.samples import (
+    DATA,
+    HEADS,
+    HIDDEN,
+    LAYERS,
+    assert_same_logits,
+    legacy_state,
+    logits,
+    renamed,
+    save_torch,
+    saved,
+    truncate,
+)
+
+from gpt3dist.checkpoint import convert, open_checkpoint
+from gpt3dist.errors import CheckpointError
+
+WRITTEN_BY_MEGATRON_CORE = ["gpt_torch", "gpt_torch_dist_mcore021", "llama_torch_dist"]
+SHAPE = {
+    "num_layers": LAYERS,
+    "hidden_size": HIDDEN,
+    "num_attention_heads": HEADS,
+    "max_position_embeddings": 64,
+}
+STEP, RANK_FILE = "iter_0000010", "model_optim_rng.pt"
+
+
+def copied(name, tmp_path):
+    return shutil.copytree(DATA / name, tmp_path / name)
+
+
+def assert_expected_logits(checkpoint, name):
+    expected = json.loads((DATA / name / "expected.json").read_text())
+    wanted = torch.tensor(expected["last_logits"][: expected["vocab_size"]])
+    found = logits(checkpoint, expected["input_ids"])[-1]
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", WRITTEN_BY_MEGATRON_CORE)
+@pytest.mark.parametrize("inner", ["", STEP])
+def test_checkpoints_of_megatron_core(name, inner):
+    checkpoint = open_checkpoint(DATA / name / inner)
+    assert_expected_logits(checkpoint, name)
+    assert checkpoint.eos_ids == (256,)
+    assert checkpoint.load_tokenizer().encode("Ab") == [65, 98]
+
+
+def test_padding_is_found_from_a_supplied_tokenizer(tmp_path):
+    folder = copied("gpt_torch", tmp_path)
+    (folder / "vocab.json").unlink()
+    bare = open_checkpoint(folder)
+    assert (bare.load_tokenizer(), bare.config.vocab_size, bare.eos_ids) == (None, 272, ())
+    assert_expected_logits(open_checkpoint(folder, tokenizer=DATA / "gpt_torch"), "gpt_torch")
+
+
+def rewrite(folder, change):
+    for file in folder.glob(f"*/mp_rank_*/{RANK_FILE}"):
+        content = torch.load(file, weights_only=False)
+        change(content)
+        torch.save(content, file)
+    return folder
+
+
+@pytest.fixture
+def exported(llama, tmp_path):
+    convert(saved(llama, tmp_path / "hf"), tmp_path / "megatron", to="megatron", tp=2)
+    return tmp_path / "megatron"
+
+
+def test_transformer_engine_names_and_zero_centred_norms(llama, exported):
+    def change(content):
+        state = content["model"]
+        state |= {name: state[name] - 1 for name in state if "layernorm" in name}
+        state["decoder.layers.0.mlp.linear_fc1._extra_state"] = torch.zeros(3, dtype=torch.uint8)
+        content["args"].layernorm_zero_centered_gamma = True
+        content["model"] = renamed(
+            state,
+            ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
+            ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
+        )
+
+    assert_same_logits(rewrite(exported, change), llama)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: c["model"].update({"decoder.gate": torch.ones(1)}), "holds decoder.gate"),
+        (lambda c: c["model"].pop("output_layer.weight"), "lacks output_layer.weight"),
+        (lambda c: setattr(c["args"], "ffn_hidden_size", 64), r"linear_fc1\.weight .* has shape"),
+        (lambda c: setattr(c["args"], "num_experts", 8), "num_experts=8"),
+        (lambda c: setattr(c["args"], "softmax_type", "learnable"), "softmax_type"),
+        (lambda c: c.pop("args"), "args.json"),
+    ],
+)
+def test_faults_are_named(exported, change, message):
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(rewrite(exported, change))
+
+
+def test_null_tokenizer_has_one_more_id(exported):
+    rewrite(exported, lambda content: setattr(content["args"], "tokenizer_type", "NullTokenizer"))
+    (exported / "generation_config.json").unlink()
+    checkpoint = open_checkpoint(exported)
+    assert (checkpoint.config.vocab_size, checkpoint.eos_ids) == (261, (260,))
+    assert checkpoint.load_tokenizer().encode("7 12") == [7, 12]
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("gpt_torch", f"mp_rank_01/{RANK_FILE}"),
+        ("llama_torch_dist", "__1_1.distcp"),
+        ("llama_torch_dist", ".metadata"),
+    ],
+)
+def test_a_truncated_or_missing_file_is_named(name, file, tmp_path):
+    folder = copied(name, tmp_path)
+    truncate(folder / STEP / file)
+    with pytest.raises(CheckpointError, match=f"{file} is truncated"):
+        open_checkpoint(folder)
+    (folder / STEP / file).unlink()
+    with pytest.raises(CheckpointError, match=f"{file} is missing"):
+        open_checkpoint(folder)
+
+
+def test_trackers(tmp_path):
+    tracker = copied("gpt_torch", tmp_path) / "latest_checkpointed_iteration.txt"
+    tracker.write_bytes(b"\xef\xbb\xbf10\r\n")
+    assert STEP in open_checkpoint(tracker.parent).saved_layout
+    tracker.write_text("20")
+    with pytest.raises(CheckpointError, match="iter_0000020"):
+        open_checkpoint(tracker.parent)
+    tracker.unlink()
+    assert STEP in open_checkpoint(tracker.parent).saved_layout
+
+
+def write_legacy(model, folder, version, names=(), tp=2, pp=2, virtual=1):
+    args = argparse.Namespace(**SHAPE, pipeline_model_parallel_size=pp)
+    setattr(args, "tensor_model_parallel_size" if version == 3 else "model_parallel_size", tp)
+    each = LAYERS // (pp * virtual)
+    for rank, stage in np.ndindex(tp, pp):
+        embedding, stack = legacy_state(model, rank, tp, version)
+        content = {"args": args, "rng_state": np.random.get_state()}
+        content |= {"checkpoint_version": version} if version else {}
+        for chunk in range(virtual):
+            first, own, tree = (chunk * pp + stage) * each, {}, {}
+            for index in range(each):
+                prefix = f"layers.{first + index}."
+                layer = {name: stack[name] for name in stack if name.startswith(prefix)}
+                own |= renamed(layer, (prefix, f"layers.{index}."))
+            if first + each == LAYERS:
+                own |= {name: stack[name] for name in stack if name.startswith("final")}
+                tree["word_embeddings_for_head"] = {"weight": embedding["word_embeddings.weight"]}
+            tree["language_model"] = {
+                "encoder" if version == 3 else "transformer": renamed(own, *names)
+            }
+            if first == 0:
+                tables = {name.split(".")[0]: {"weight": embedding[name]} for name in embedding}
+                tree["language_model"]["embedding"] = tables
+            content[f"model{chunk}" if virtual > 1 else "model"] = tree
+        name = f"mp_rank_{rank:02d}_{stage:03d}" if pp > 1 else f"mp_rank_{rank:02d}"
+        save_torch(content, folder / "release" / name / RANK_FILE)
+    (folder / "latest_checkpointed_iteration.txt").write_text("release")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("version", "options"),
+    [
+        (0, {"names": [("self_attention", "attention")], "pp": 1}),
+        (1.0, {"names": [("self_attention", "attention")], "tp": 4}),
+        (2.0, {}),
+        (3.0, {"names": [("layernorm", "norm")], "virtual": 2}),
+    ],
+)
+def test_legacy_orders_names_and_stages(gpt2, version, options, tmp_path):
+    assert_same_logits(write_legacy(gpt2, tmp_path, version, **options), gpt2)
+
+
+def test_args_json_stands_in_for_missing_args(gpt2, tmp_path):
+    rewrite(write_legacy(gpt2, tmp_path, 0, tp=1, pp=1), lambda content: content.pop("args"))
+    (tmp_path / "args.json").write_text(json.dumps(SHAPE))
+    assert_same_logits(tmp_path, gpt2)
+
+
+@pytest.mark.parametrize("pipeline", [True, False])
+def test_megatron_deepspeed(gpt2, pipeline, tmp_path):
+    args = argparse.Namespace(**SHAPE, tensor_model_parallel_size=2, num_experts=[1])
+    step = tmp_path / "global_step7"
+    for rank in range(2):
+        embedding, stack = legacy_state(gpt2, rank, 2)
+        tree = {"language_model": {"embedding": embedding, "encoder": stack}}
+        content = {"args": args, "checkpoint_version": 3.0, "module": None if pipeline else tree}
+        save_torch(content, step / f"mp_rank_{rank:02d}_model_states.pt")
+        prefixes = [f"layers.{index}." for index in range(LAYERS)] + ["final_layernorm."]
+        modules = {1: embedding, 104: embedding} | {
+            index: {
+                name.removeprefix(start): stack[name] for name in stack if name.startswith(start)
+            }
+            for index, start in enumerate(prefixes, 98)
+        }
+        for index, state in modules.items() if pipeline else ():
+            save_torch(state, step / f"layer_{index:02d}-model_{rank:02d}-model_states.pt")
+    (step / "zero_pp_rank_0_mp_rank_00_optim_states.pt").write_text("never opened")
+    (tmp_path / "latest").write_text(step.name)
+    assert_same_logits(tmp_path, gpt2)
+    assert open_checkpoint(tmp_path).format == "megatron-deepspeed"
+
+
+def test_run_config_of_megatron_bridge(tmp_path):
+    folder = copied("llama_torch_dist", tmp_path)
+    torch.save({"checkpoint_version": 3.0}, folder / STEP / "common.pt")
+    model = {
+        **{"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 176, "seq_length": 64},
+        **{"num_attention_heads": 8, "num_query_groups": 4, "kv_channels": None},
+        **{"normalization": "RMSNorm", "add_bias_linear": False, "gated_linear_unit": True},
+        **{"position_embedding_type": "rope", "rotary_base": 50000},
+        "share_embeddings_and_output_weights": False,
+        "activation_func": {"_call_": False, "_target_": "torch.nn.functional.silu"},
+    }
+    (folder / STEP / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))
+    assert_expected_logits(open_checkpoint(folder), "llama_torch_dist")
+
+
+class MakesFolder:
+    """Ordinary unpickling of this creates a folder."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_args_may_hold_any_class_and_run_nothing(exported, tmp_path, monkeypatch):
+    before, marker = open_checkpoint(exported).fingerprint(), tmp_path / "marker"
+    module = types.ModuleType("not_installed")
+    module.Scaler = type("Scaler", (dict,), {"__module__": module.__name__})
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, module.__name__, module)
+        extras = {"scaler": module.Scaler(scale=2), "hook": MakesFolder(marker), "path": tmp_path}
+        rewrite(exported, lambda content: vars(content["args"]).update(extras))
+    assert open_checkpoint(exported).fingerprint() == before
+    assert not marker.exists()
+
+
+def test_metadata_runs_nothing(tmp_path):
+    folder, marker = copied("llama_torch_dist", tmp_path), tmp_path / "marker"
+    (folder / STEP / ".metadata").write_bytes(pickle.dumps(MakesFolder(marker)))
+    with pytest.raises(CheckpointError, match=r"\.metadata is truncated or damaged"):
+        open_checkpoint(folder)
+    assert not marker.exists()

@@ -11,7 +11,8 @@ import click
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from gpt3dist import Generator, GPT3Model
+from gpt3dist import Generator
+from gpt3dist.pretrained import GPT3Model
 
 ANSWERS = {
     "Q: Who splits the heads?\nA:": " Every rank does.",

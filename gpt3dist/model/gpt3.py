@@ -35,9 +35,9 @@ class GPT3Output(NamedTuple):
 class GPT3Embedding(nn.Module):
     def __init__(self, ops: Backend, group: Group, reader: ShardReader) -> None:
         super().__init__()
-        shard, config = reader.shard, reader.shard.config
+        config = reader.shard.config
         self.word_embeddings = _vocabulary(
-            ops, group, reader, "word_embeddings", head=config.tied_head and shard.last_stage
+            ops, group, reader, "word_embeddings", head=config.tied_head
         )
         self.position_embeddings = (
             None if config.rope else ops.table(reader.weight("position_embeddings"), head=False)

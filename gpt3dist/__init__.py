@@ -1,1 +1,59 @@
 """Tensor-parallel generation from GPT-3 and LLaMA checkpoints."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gpt3dist.errors import CheckpointError, EngineError
+
+if TYPE_CHECKING:
+    from gpt3dist.checkpoint import convert
+    from gpt3dist.generation.hypotheses import BeamHypotheses
+    from gpt3dist.generation.records import Chunk, Completion, Score
+    from gpt3dist.generator import Generator
+    from gpt3dist.model.config import GPT3Config
+    from gpt3dist.model.inference import InferenceParams
+    from gpt3dist.parallel.layers import (
+        ColumnParallelLinear,
+        RowParallelLinear,
+        VocabParallelEmbedding,
+    )
+    from gpt3dist.pretrained import GPT3Model
+
+# Loaded on first use: torch takes a second to import, and ranks should start before that.
+_HOMES = {
+    "BeamHypotheses": "generation.hypotheses",
+    "Chunk": "generation.records",
+    "ColumnParallelLinear": "parallel.layers",
+    "Completion": "generation.records",
+    "GPT3Config": "model.config",
+    "GPT3Model": "pretrained",
+    "Generator": "generator",
+    "InferenceParams": "model.inference",
+    "RowParallelLinear": "parallel.layers",
+    "Score": "generation.records",
+    "VocabParallelEmbedding": "parallel.layers",
+    "convert": "checkpoint",
+}
+
+__all__ = [
+    "BeamHypotheses",
+    "CheckpointError",
+    "Chunk",
+    "ColumnParallelLinear",
+    "Completion",
+    "EngineError",
+    "GPT3Config",
+    "GPT3Model",
+    "Generator",
+    "InferenceParams",
+    "RowParallelLinear",
+    "Score",
+    "VocabParallelEmbedding",
+    "convert",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

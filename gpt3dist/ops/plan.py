@@ -1,5 +1,6 @@
 """One step's work as a flat run of integers: all that a rank needs besides its weights."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Self
 
@@ -36,9 +37,12 @@ class Plan:
         copies: Ints = (),
         draft: bool = False,
     ) -> Self:
-        header = (draft, len(tokens), len(outputs), len(copies) // 2, len(pages))
+        header = (int(draft), len(tokens), len(outputs), len(copies) // 2, len(pages))
         parts = (header, tokens, positions, tables, outputs, copies, pages)
-        return cls(np.concatenate(parts, dtype=np.int32, casting="unsafe"))
+        data = array("i")
+        for part in parts:
+            data.extend(part)
+        return cls(np.frombuffer(data, np.int32))
 
     @property
     def draft(self) -> bool:

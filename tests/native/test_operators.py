@@ -127,8 +127,6 @@ def test_every_degree_gives_the_same_bits(name, mode, tp):
         thread.start()
     for thread in threads:
         thread.join()
-    for group in groups:
-        group.close()
     assert torch.equal(results[0], run(native(config, mode), 44))
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import weakref
 from collections.abc import Sequence
 from ctypes import byref
 
@@ -25,15 +26,16 @@ class SharedGroup:
 
     def __init__(self, fd: int, rank: int, size: int, may_spin: bool) -> None:
         self.rank, self.size = rank, size
-        self._file, self._used = os.fdopen(fd, "r+b", buffering=0), 0
-        self._file.truncate(1 << 42)  # sparse, and the same on every rank, so order is no matter
+        self._fd, self._used = fd, 0
+        weakref.finalize(self, os.close, fd)
+        os.ftruncate(fd, 1 << 42)  # sparse, and the same on every rank, so order is no matter
         self._meeting, self._slots = self.allocate(MEETING_BYTES), np.empty((size, 0), np.uint8)
         self.peers = Peers(self._meeting.ctypes.data, None, 0, rank, size, may_spin)
 
     def allocate(self, size: int) -> Bytes:
         """Zeros that all ranks see."""
         size = round_up(max(size, 1), mmap.ALLOCATIONGRANULARITY)
-        mapping = mmap.mmap(self._file.fileno(), size, offset=self._used)
+        mapping = mmap.mmap(self._fd, size, offset=self._used)
         self._used += size
         return np.frombuffer(mapping, np.uint8)
 
@@ -43,9 +45,6 @@ class SharedGroup:
     def abort(self) -> None:
         """Make every wait of every rank raise, now and from now on. Any thread may call this."""
         library().g3_abort(byref(self.peers))
-
-    def close(self) -> None:
-        self._file.close()
 
     def all_reduce(self, tensor: Tensor) -> None:
         parts = self._exchange(tensor, [tensor.shape] * self.size)

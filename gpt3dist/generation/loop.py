@@ -1,0 +1,146 @@
+"""The one generation loop: schedule, run, record."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from gpt3dist.errors import EngineError
+from gpt3dist.generation.request import Request
+from gpt3dist.generation.runner import Runner
+from gpt3dist.generation.scheduler import Scheduler
+from gpt3dist.generation.speculation import Speculator
+from gpt3dist.generation.step import Step
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since the start, then the state of the moment."""
+
+    steps: int
+    rows: int  # tokens that the model has run; a reused prefix adds none
+    guessed_tokens: int
+    accepted_guesses: int
+    running: int  # prompts
+    pages_in_use: int
+    pages_touched: int
+    pages: int
+
+
+class Loop:
+    """Runs on a thread of its own, which sleeps while there is no work. Any thread may submit."""
+
+    def __init__(self, runner: Runner, context: int, speculate: bool) -> None:
+        self.error: BaseException | None = None  # why it has stopped
+        self._runner, self._context = runner, context
+        self._speculate = speculate and runner.exact and runner.capacity.depth == 1
+        self._steps = self._rows = 0
+        self.reset()
+        self._inbox: list[list[Request]] = []
+        self._chores: list[tuple[Callable[[], Any], Future[Any]]] = []
+        self._flying: deque[Step] = deque()
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="gpt3dist", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: list[Request]) -> None:
+        with self._changed:
+            self._check()
+            self._inbox.append(requests)
+            self._changed.notify()
+
+    def when_idle(self, chore: Callable[[], Any]) -> Any:
+        """Run `chore` on the loop's thread once the present work is done; later work waits."""
+        future: Future[Any] = Future()
+        with self._changed:
+            self._check()
+            self._chores.append((chore, future))
+            self._changed.notify()
+        return future.result()
+
+    def reset(self) -> None:
+        """Forget every prefix and draft. Only for use in a chore."""
+        self._scheduler = Scheduler(self._runner.capacity, self._context)
+        pool = self._scheduler.pool
+        self._speculator = Speculator(self._runner, pool) if self._speculate else None
+
+    def stop(self, error: BaseException) -> None:
+        """Fail all work, present and future, with `error` unless there was an earlier one."""
+        with self._changed:
+            self.error = self.error or error
+            self._changed.notify()
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def stats(self) -> Stats:
+        pool, guesser = self._scheduler.pool, self._speculator
+        guesses = (guesser.guessed, guesser.accepted) if guesser else (0, 0)
+        state = len(self._scheduler.running), pool.in_use, pool.touched, pool.size
+        return Stats(self._steps, self._rows, *guesses, *state)
+
+    def _check(self) -> None:
+        if self.error:
+            raise EngineError(str(self.error)) from self.error.__cause__
+
+    def _run(self) -> None:
+        try:
+            while self._take_work():
+                self._turn()
+        except EngineError as error:
+            self.stop(error)
+        except BaseException as error:
+            failure = EngineError(f"the engine failed: {error!r}")
+            failure.__cause__ = error
+            self.stop(failure)
+        assert self.error is not None
+        for request in itertools.chain(self._scheduler, *self._inbox):
+            request.fail(self.error)
+        for _, future in self._chores:
+            future.set_exception(self.error)
+
+    def _take_work(self) -> bool:
+        with self._changed:
+            busy = self._scheduler or self._flying
+            while not (busy or self._inbox or self._chores or self.error):
+                self._changed.wait()
+            chore = self._chores.pop(0) if self._chores and not busy and not self.error else None
+            if not chore and not self._chores:
+                for requests in self._inbox:
+                    self._scheduler.add(requests)
+                self._inbox.clear()
+        if chore:
+            action, future = chore
+            try:
+                future.set_result(action())
+            except Exception as error:
+                future.set_exception(error)
+        return self.error is None
+
+    def _turn(self) -> None:
+        scheduler, runner = self._scheduler, self._runner
+        scheduler.update()
+        if self._speculator:
+            self._speculator.propose(scheduler.running)
+        while len(self._flying) < runner.capacity.depth and (step := scheduler.plan()):
+            runner.launch(step.plan())
+            self._flying.append(step)
+        if not self._flying:
+            return
+        step = self._flying.popleft()
+        step.select(runner.finish())
+        self._steps, self._rows = self._steps + 1, self._rows + step.rows
+        while step.recorders:
+            group, record = step.recorders.popleft()
+            try:
+                if not group.finished:
+                    record()
+            except Exception as error:  # it concerns this request alone
+                group.finished = True
+                group.request.fail(error)
+        if self._speculator:
+            self._speculator.observe()

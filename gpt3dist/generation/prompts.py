@@ -1,0 +1,70 @@
+"""From what a caller passes as prompts to checked token ids."""
+
+import numbers
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from gpt3dist.generation.recipe import ModelFacts
+from gpt3dist.generation.step import ints
+
+# Text, token ids, or the messages of a conversation.
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+def as_prompts(prompts: Any) -> list[Any]:
+    """A list of prompts, from that or from a single one."""
+    if isinstance(prompts, str):
+        return [prompts]
+    items = _items(prompts, "prompts must be a string or a list of prompts")
+    return [items] if items and isinstance(items[0], (numbers.Number, Mapping)) else items
+
+
+def encode_prompt(prompt: Any, facts: ModelFacts, chat: bool, room: int) -> array:
+    """The ids of a prompt that leaves `room` positions of the context free."""
+    if isinstance(prompt, str):
+        tokens = _encode(facts, [{"role": "user", "content": prompt}] if chat else prompt)
+    else:
+        tokens = _items(prompt, "a prompt must be a string, token ids or chat messages")
+        if tokens and isinstance(tokens[0], Mapping):
+            tokens = _encode(facts, tokens)
+        elif chat:
+            raise ValueError("chat needs a string or messages, not token ids")
+    if len(tokens) + room > facts.max_positions:
+        consequence = "leaves no room in" if room else "does not fit"
+        raise ValueError(
+            f"the prompt has {len(tokens)} tokens, which {consequence} the model's context of "
+            f"{facts.max_positions}"
+        )
+    if not tokens:
+        tokens = [token for token in (facts.bos_id, *facts.eos_ids) if token is not None][:1]
+        if not tokens:
+            raise ValueError("the prompt is empty, and the model has no token to start from")
+    for kind in set(map(type, tokens)):
+        if kind is bool or not issubclass(kind, numbers.Integral):
+            raise TypeError(f"a prompt's token ids must be integers, not {kind.__name__}")
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < facts.vocab_size:
+            raise ValueError(
+                f"the prompt holds token id {token}, outside the vocabulary of {facts.vocab_size}"
+            )
+    return ints(tokens)
+
+
+def _items(value: Any, complaint: str) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, Iterable) or isinstance(value, (bytes, Mapping, set)):
+        raise TypeError(f"{complaint}, not {type(value).__name__}")
+    return list(value)
+
+
+def _encode(facts: ModelFacts, prompt: str | list[Any]) -> list[int]:
+    tokenizer = facts.need_tokenizer("a text prompt")
+    size = len(prompt if isinstance(prompt, str) else str(prompt))
+    # Tokenizing is skipped only where it would be slow and could not succeed.
+    if size > 1 << 20 and (fewest := size // tokenizer.max_piece_bytes) > facts.max_positions:
+        raise ValueError(
+            f"the prompt has at least {fewest} tokens, which is more than the model's context of "
+            f"{facts.max_positions}"
+        )
+    return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)

@@ -1,0 +1,44 @@
+"""What generation returns."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["eos", "stop", "length"]
+Alternatives = list[tuple[int, float]]  # the likeliest (token, log-probability) pairs, best first
+
+
+@dataclass(slots=True)
+class Completion:
+    index: int  # of the prompt
+    text: str  # the continuation, without the end token or stop string
+    tokens: list[int]  # generated ids, the end token included
+    logprobs: list[float] | None  # from the unmodified distribution
+    score: float | None  # of a beam: summed log-probability / len(tokens) ** length_penalty
+    finish_reason: FinishReason
+    top_logprobs: list[Alternatives] | None = None
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A stream's chunks with one `sample` number join to exactly that Completion."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[float] | None
+    finish_reason: FinishReason | None  # None until the last
+    top_logprobs: list[Alternatives] | None = None
+    sample: int = 0
+    score: float | None = None  # on a beam search's last chunk
+
+
+@dataclass(slots=True)
+class Score:
+    tokens: list[int]
+    logprobs: list[float]  # entry j is for token j + 1
+    top_logprobs: list[Alternatives] | None = None
+    perplexity: float | None = field(init=False)  # None for a single token
+
+    def __post_init__(self) -> None:
+        loss = -math.fsum(self.logprobs) / max(len(self.logprobs), 1)
+        self.perplexity = math.exp(min(loss, 700)) if self.logprobs else None  # 710 overflows

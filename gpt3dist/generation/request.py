@@ -1,0 +1,84 @@
+"""One prompt's way back to its caller."""
+
+import contextlib
+from array import array
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+from gpt3dist.generation.recipe import Recipe
+from gpt3dist.generation.records import Alternatives, Chunk, Completion, FinishReason
+from gpt3dist.generation.stopping import TextStream
+from gpt3dist.text import Detokenizer
+
+
+class Request:
+    """The future stays pending until it has a result, so it can be cancelled at any time."""
+
+    def __init__(self, prompt: array, recipe: Recipe, index: int, scoring: bool) -> None:
+        self.prompt, self.recipe, self.index, self.scoring = prompt, recipe, index, scoring
+        room = recipe.facts.max_positions - len(prompt)
+        self.budget = 0 if scoring else min(recipe.options.max_new_tokens, room)  # new tokens
+        self.on_chunk: Callable[[Chunk], None] | None = None
+        self.future: Future[list[Any]] = Future()
+        self._results: dict[int, Any] = {}
+
+    def deliver(self, place: int, result: Any, of: int) -> None:
+        self._results[place] = result
+        if len(self._results) == of:
+            with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
+                self.future.set_result([self._results[place] for place in range(of)])
+
+    def fail(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+
+class Output:
+    """Gathers one continuation's tokens, and streams them if the caller asked for that."""
+
+    def __init__(self, request: Request, sample: int = 0) -> None:
+        recipe = request.recipe
+        self._request, self._sample = request, sample
+        self._on_chunk = request.on_chunk
+        tokenizer, verbatim = recipe.facts.tokenizer, recipe.constraint is not None
+        decoder = Detokenizer(tokenizer, request.prompt, keep_space=verbatim) if tokenizer else None
+        self._stream = TextStream(decoder, recipe.stops)
+        self._texts: list[str] = []
+        self._sent = 0
+        self.logprobs: list[float] = []
+        self.alternatives: list[Alternatives] = []
+
+    def update(self, tokens: Sequence[int]) -> None:
+        """`tokens` are all that is settled so far."""
+        if self._on_chunk and len(tokens) > self._sent:
+            self._on_chunk(self._chunk(tokens, None, None))
+
+    def finish(
+        self, tokens: Sequence[int], reason: FinishReason, score: float | None = None
+    ) -> Completion:
+        chunk = self._chunk(tokens, reason, score)
+        if self._on_chunk:
+            self._on_chunk(chunk)
+        logprobs, alternatives = self._extras(0)
+        text = "".join(self._texts)
+        return Completion(
+            self._request.index, text, list(tokens), logprobs, score, reason, alternatives
+        )
+
+    def _chunk(
+        self, tokens: Sequence[int], reason: FinishReason | None, score: float | None
+    ) -> Chunk:
+        new = list(tokens[self._sent :])
+        text = self._stream.push(new[:-1] if reason == "eos" else new, last=reason is not None)
+        self._texts.append(text)
+        logprobs, alternatives = self._extras(self._sent)
+        self._sent = len(tokens)
+        return Chunk(text, new, logprobs, reason, alternatives, self._sample, score)
+
+    def _extras(self, start: int) -> tuple[list[float] | None, list[Alternatives] | None]:
+        options = self._request.recipe.options
+        return (
+            self.logprobs[start:] if options.logprobs or options.top_logprobs else None,
+            self.alternatives[start:] if options.top_logprobs else None,
+        )

@@ -1,0 +1,121 @@
+"""One step being put together, and the choices that come back from it."""
+
+import struct
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpt3dist.errors import EngineError
+from gpt3dist.generation.records import Alternatives
+from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, RULE, Logits, Rules
+
+Filters = tuple[float, int, float, float]  # temperature, top-k, top-p and min-p
+Edits = tuple[Any, ...]  # the fields of a RULE from `penalty` on, flattened
+NO_FILTERS: Filters = (0, 0, 1, 0)
+NO_EDITS: Edits = (1, -1, 0, 0, 0, 0, 0, 0)
+
+_pack_rule = struct.Struct("=Qififfffi6i").pack
+
+
+def ints(values: Any = ()) -> array:
+    return array("i", values)
+
+
+def no_token_error(token: int) -> Exception:
+    if token == NONE_LEFT:
+        return ValueError("the constraint, bans and min_new_tokens together leave no next token")
+    return EngineError(
+        "the model's logits are not finite: its weights hold a NaN or an infinity, "
+        "or it overflows float16"
+    )
+
+
+class RuleList:
+    def __init__(self) -> None:
+        self.count = 0
+        self._records, self._ids = bytearray(), ints()
+        self._masks: list[np.ndarray] = []
+
+    def add(self, row: int, key: int, filters: Filters, score: float, edits: Edits) -> None:
+        self._records += _pack_rule(key, row, *filters, score, *edits)
+        self.count += 1
+
+    def add_ids(self, *parts: array | np.ndarray) -> tuple[int, int]:
+        start = len(self._ids)
+        for part in parts:
+            self._ids.frombytes(part.tobytes())
+        return start, len(self._ids)
+
+    def add_mask(self, mask: np.ndarray) -> int:
+        self._masks.append(mask)
+        return len(self._masks) - 1
+
+    def rules(self) -> Rules:
+        rules = Rules(np.frombuffer(self._records, RULE), np.frombuffer(self._ids, np.int32))
+        return rules._replace(masks=np.stack(self._masks)) if self._masks else rules
+
+
+class Step:
+    """Groups add rows and rules, then read their part of the results in `record` callbacks."""
+
+    logits: Logits
+    tokens: list[int]  # one for each draw
+    logprobs: list[float]
+    candidates: list[list[Any]]  # the fields of Candidates
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.outputs, self.copies = ints(), ints()
+        self.draws, self.beams = RuleList(), RuleList()
+        self.recorders: deque[tuple[Any, Callable[[], None]]] = deque()
+        self._tokens, self._positions, self._tables, self._pages = ints(), ints(), ints(), ints()
+        self._sizes, self._counts, self._wanted = ints(), ints(), 0
+
+    def add_rows(self, tokens: array, position: int, outputs: int, *table: array) -> int:
+        """A sequence's next tokens, the last `outputs` with logits. Returns their first index."""
+        count, first_output = len(tokens), len(self.outputs)
+        self._tokens += tokens
+        self.rows += count
+        if count == outputs == 1:
+            self._positions.append(position)
+            self._tables.append(len(self._pages))
+            self.outputs.append(self.rows - 1)
+        else:
+            self._positions.extend(range(position, position + count))
+            self._tables += ints([len(self._pages)]) * count
+            self.outputs.extend(range(self.rows - outputs, self.rows))
+        for pages in table:
+            self._pages += pages
+        return first_output
+
+    def want_best(self, beams: int, count: int) -> slice:
+        """Ask for the best continuations of the last `beams` rules; says where they will be."""
+        self._sizes.append(beams)
+        self._counts.append(count)
+        self._wanted += count
+        return slice(self._wanted - count, self._wanted)
+
+    def plan(self, draft: bool = False) -> Plan:
+        rows = self._tokens, self._positions, self._tables
+        return Plan.build(*rows, self.outputs, self._pages, self.copies, draft)
+
+    def select(self, logits: Logits) -> None:
+        self.logits = logits
+        if self.draws.count:
+            tokens, logprobs = logits.sample(self.draws.rules())
+            self.tokens, self.logprobs = tokens.tolist(), logprobs.tolist()
+        if self.beams.count:
+            found = logits.best(self.beams.rules(), np.array(self._sizes), np.array(self._counts))
+            self.candidates = [field.tolist() for field in found]
+
+    def alternatives(self, rows: Sequence[int], count: int) -> list[Alternatives]:
+        records = np.repeat(NEUTRAL_RULE, len(rows))
+        records["row"] = rows
+        ones = np.ones(len(rows), np.int32)
+        found = self.logits.best(Rules(records), ones, ones * count)
+        pairs = list(zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True))
+        return [pairs[start : start + count] for start in range(0, len(pairs), count)]

@@ -1,0 +1,205 @@
+"""The public object."""
+
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import Generator as Stream
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from gpt3dist import checkpoint
+from gpt3dist.generation import streams
+from gpt3dist.generation.loop import Stats
+from gpt3dist.generation.options import SCORE_OPTIONS, check_options, make_options
+from gpt3dist.generation.prompts import Prompt, as_prompts, encode_prompt
+from gpt3dist.generation.recipe import Recipe
+from gpt3dist.generation.records import Chunk, Completion, Score
+from gpt3dist.generation.request import Request
+from gpt3dist.generation.scheduler import check_fits
+from gpt3dist.runtime.engine import Engine
+from gpt3dist.runtime.settings import Settings, parse_kv_memory
+from gpt3dist.text import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from gpt3dist.model.config import GPT3Config
+
+StrPath = str | os.PathLike[str]
+Prompts = Prompt | Iterable[Prompt]
+
+DEFAULT_BEAM_WIDTH = 4
+
+
+class Generator:
+    """A model split over `tp * pp` processes. Calls from any thread share its batches.
+
+    `model` is a folder in any supported format, a Hugging Face name or `random:PRESET`.
+    `threads` is for each rank. `kv_memory` is a size such as "2GiB" or a fraction of the free
+    memory. `speculate` changes speed only. The options of the methods are those of `Options`.
+    """
+
+    def __init__(
+        self,
+        model: StrPath,
+        *,
+        tp: int = 1,
+        pp: int = 1,
+        device: str = "auto",
+        dtype: str = "auto",
+        quantize: str | None = None,
+        backend: str = "auto",
+        threads: int | None = None,
+        tokenizer: StrPath | None = None,
+        lora: StrPath | None = None,
+        kv_memory: int | float | str | None = None,
+        speculate: str | bool = "auto",
+    ) -> None:
+        if speculate not in ("auto", True, False):
+            raise ValueError(f'speculate must be "auto" or False, not {speculate!r}')
+        settings = Settings(
+            tp=tp,
+            pp=pp,
+            device=str(device),
+            dtype=str(dtype).removeprefix("torch."),
+            quantize=quantize,
+            backend=backend,
+            threads=threads,
+            kv_memory=parse_kv_memory(kv_memory),
+        )
+        self._engine = Engine(settings.located(model, tokenizer, lora), bool(speculate))
+        self._close = weakref.finalize(self, self._engine.close)
+
+    def generate(self, prompts: Prompts, **options: Any) -> list[Completion]:
+        """`n` completions for each prompt, in prompt order."""
+        return _gather(self._start(self._requests(as_prompts(prompts), options)))
+
+    def beam_search(self, prompts: Prompts, **options: Any) -> list[Completion]:
+        """The `n` best beams of each prompt, best first."""
+        if options.get("beam_width") is None:
+            n = check_options(options).get("n", 1)
+            options["beam_width"] = max(DEFAULT_BEAM_WIDTH, n)
+        return self.generate(prompts, **options)
+
+    def score(self, prompts: Prompts, **options: Any) -> list[Score]:
+        """The log-probability of each token of each prompt, given those before it."""
+        return _gather(self._start(self._requests(as_prompts(prompts), options, scoring=True)))
+
+    def stream_generate(self, prompt: Prompt, **options: Any) -> Stream[Chunk, None, None]:
+        """Chunks as they are generated. Leaving the loop early cancels the rest."""
+        return streams.stream(self._starter(prompt, options))
+
+    def astream_generate(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Chunk, None]:
+        """`stream_generate` for `async for`."""
+        return streams.astream(self._starter(prompt, options))
+
+    def submit(
+        self,
+        prompts: Prompts,
+        *,
+        score: bool = False,
+        on_chunk: Callable[[int, Chunk], None] | None = None,
+        **options: Any,
+    ) -> list[Future[list[Any]]]:
+        """Start work without waiting: one future for each prompt, which can be cancelled.
+
+        A future's result is that prompt's completions, or its one Score. `on_chunk` gets the
+        prompt's index and each chunk; it runs on the engine's thread and must return quickly.
+        """
+        requests = self._requests(as_prompts(prompts), options, score)
+        for request in requests:
+            request.on_chunk = partial(on_chunk, request.index) if on_chunk else None
+        return self._start(requests)
+
+    def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]:
+        """The token ids that the model would be given."""
+        return encode_prompt(prompt, self._engine.facts, chat, room=0).tolist()
+
+    def state_dict(self, to: str = "hf") -> "Mapping[str, Tensor]":
+        """The whole model's tensors, with any adapter merged."""
+        return checkpoint.state_dict(self._engine.checkpoint, to=to)
+
+    def save_pretrained(self, folder: StrPath, to: str = "hf", tp: int = 1) -> None:
+        """Export the model, with any adapter merged, in the precision that it is running in."""
+        settings = self.settings
+        precision = {"dtype": settings.dtype, "quantize": settings.quantize}
+        checkpoint.export(self._engine.checkpoint, folder, to=to, tp=tp, **precision)
+
+    def stats(self) -> Stats:
+        return self._engine.loop.stats()
+
+    @property
+    def config(self) -> "GPT3Config":
+        return self._engine.checkpoint.config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._engine.facts.tokenizer
+
+    @property
+    def settings(self) -> Settings:
+        """The arguments, with every `auto` settled."""
+        return self._engine.leader.settings
+
+    @property
+    def rank_pids(self) -> list[int]:
+        """Process ids by rank; rank 0 is this process."""
+        followers = self._engine.followers
+        return [os.getpid(), *(followers.pids if followers else ())]
+
+    @property
+    def error(self) -> BaseException | None:
+        """Why the engine has stopped, or None while it works."""
+        return self._engine.loop.error
+
+    def close(self) -> None:
+        """Stop the ranks and free the model. Calls under way raise EngineError."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _requests(
+        self, prompts: list[Any], given: dict[str, Any], scoring: bool = False
+    ) -> list[Request]:
+        facts = self._engine.facts
+        for name in check_options(given) if scoring else ():
+            if name not in SCORE_OPTIONS:
+                raise ValueError(f"{name} does not apply to score")
+        recipe = Recipe(make_options(given, {} if scoring else facts.defaults), facts)
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                tokens = encode_prompt(prompt, facts, recipe.options.chat, room=not scoring)
+                requests.append(Request(tokens, recipe, index, scoring))
+                check_fits(requests[-1], self._engine.leader.capacity)
+            except (TypeError, ValueError) as error:
+                error.args = (f"prompt {index}: {error}",) if len(prompts) > 1 else error.args
+                raise
+        return requests
+
+    def _start(self, requests: list[Request]) -> list[Future[list[Any]]]:
+        self._engine.loop.submit(requests)
+        return [request.future for request in requests]
+
+    def _starter(self, prompt: Prompt, options: dict[str, Any]) -> streams.Start:
+        """Checks everything now; the work begins with the stream's first step."""
+        [request] = self._requests([prompt], options)
+
+        def start(on_chunk: Callable[[Chunk], None]) -> Future[list[Any]]:
+            request.on_chunk = on_chunk
+            return self._start([request])[0]
+
+        return start
+
+
+def _gather(futures: list[Future[list[Any]]]) -> list[Any]:
+    try:
+        return [result for future in futures for result in future.result()]
+    finally:  # an error or Ctrl-C must not leave the rest running
+        for future in futures:
+            future.cancel()

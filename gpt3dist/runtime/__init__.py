@@ -1,0 +1,1 @@
+"""Ranks as processes: starting them, loading their shards, running plans and stopping."""

@@ -1,0 +1,48 @@
+"""The life of a forked rank: load a shard, then run whatever rank 0 sends."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpt3dist.checkpoint.opening import open_checkpoint
+from gpt3dist.generation.runner import Capacity
+from gpt3dist.runtime.links import local_links, shard_of
+from gpt3dist.runtime.placement import device_of, make_backend, may_spin
+from gpt3dist.runtime.rank import Rank
+from gpt3dist.runtime.settings import Settings
+
+_AWAKE_SECONDS = 0.002  # the next plan usually comes sooner than a sleeper could wake
+
+
+def follow(
+    number: int,
+    orders: dict[str, Any],
+    inbox_fd: int,
+    memory_fd: int,
+    store_fd: int,
+    report: Callable[..., None],
+) -> None:
+    settings, capacity = Settings(**orders["settings"]), Capacity(**orders["capacity"])
+    torch.set_num_threads(settings.threads or 1)
+    links = local_links(settings, number, memory_fd, store_fd)
+    checkpoint = open_checkpoint(settings.model, tokenizer=settings.tokenizer, lora=settings.lora)
+    spin = may_spin(settings, settings.ranks)
+    ops = make_backend(settings, device_of(settings, number), spin)
+    shard = shard_of(settings, checkpoint.config, number)
+    rank = Rank(shard, checkpoint.tensors, ops, links, capacity)
+    del checkpoint
+    report(ready=number)
+
+    inbox, waiting = Connection(inbox_fd, writable=False), select.poll()
+    waiting.register(inbox_fd, select.POLLIN)
+    while True:
+        deadline = time.perf_counter() + _AWAKE_SECONDS
+        while spin and not waiting.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
+        rank.obey(np.frombuffer(inbox.recv_bytes(), np.int32))

@@ -1,0 +1,89 @@
+"""One rank: its shard of the model, and the messages that it obeys."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt3dist.generation.runner import Capacity
+from gpt3dist.model.gpt3 import GPT3Model
+from gpt3dist.model.inference import InferenceParams
+from gpt3dist.model.layout import Shard, StoredTensor
+from gpt3dist.ops.interface import Backend, Group, Limits
+from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.selection import Logits
+
+
+class Command(IntEnum):
+    """A message is int32s: a plan, whose first word is 0 or 1, or one of these."""
+
+    BUILD_DRAFT = 2
+
+    @property
+    def message(self) -> np.ndarray:
+        return np.array([self], np.int32)
+
+
+@dataclass(frozen=True)
+class Links:
+    """A rank's ways to the others: its layer's group, and the stages before and after it."""
+
+    group: Group
+    receive: Callable[[Tensor], None] | None = None
+    send: Callable[[Tensor], None] | None = None
+
+
+class Rank:
+    def __init__(
+        self,
+        shard: Shard,
+        tensors: Mapping[str, StoredTensor],
+        ops: Backend,
+        links: Links,
+        capacity: Capacity,
+    ) -> None:
+        self._device = ops.device
+        self._use_device()
+        self._model = GPT3Model(shard, tensors, ops, links.group)
+        memory = InferenceParams(shard, ops, capacity.pages).kv_memory
+        limits = Limits(capacity.rows, capacity.outputs, shard.config.max_positions)
+        step = partial(self._model.step, receive=links.receive, send=links.send)
+        self.program = ops.compile(step, memory, limits)
+
+    def obey(self, message: np.ndarray) -> Logits | None:
+        self._use_device()
+        if message[0] == Command.BUILD_DRAFT:
+            self.program.build_draft()
+            return None
+        plan = Plan(message)
+        if self._model.rotation:
+            self._model.reach(int(plan.positions.max()) + 1)
+        return self.program.run(plan)
+
+    def _use_device(self) -> None:
+        """The current card is a property of the thread."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+
+class WithProgress(Mapping[str, StoredTensor]):
+    """Calls `advance` the first time that each tensor is asked for."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], advance: Callable[[str], None]) -> None:
+        self._tensors, self._advance, self._unread = tensors, advance, set(tensors)
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        if name in self._unread:
+            self._unread.remove(name)
+            self._advance(name)
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)

@@ -1,0 +1,81 @@
+"""How an engine is to be run, checked before anything starts. Nothing here imports torch."""
+
+import dataclasses
+import numbers
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gpt3dist.checkpoint import resolve, resolve_tokenizer
+from gpt3dist.generation.options import integer
+
+MAX_RANKS = 1024
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+BACKENDS = ("auto", "native", "triton", "torch")
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(i?))?(B?)", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Generator's arguments, with paths resolved. It travels to the other ranks as JSON."""
+
+    model: str = ""
+    tokenizer: str | None = None
+    lora: str | None = None
+    tp: int = 1
+    pp: int = 1
+    device: str = "auto"
+    dtype: str = "auto"
+    quantize: str | None = None
+    backend: str = "auto"
+    threads: int | None = None  # for each rank
+    kv_memory: int | float | None = None  # bytes, or a fraction of the free memory
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "pp", "threads"):
+            if name != "threads" or self.threads is not None:
+                object.__setattr__(
+                    self, name, integer(1, MAX_RANKS).check(name, getattr(self, name))
+                )
+        integer(1, MAX_RANKS).check("tp * pp", self.ranks)
+        for name, known in ("dtype", DTYPES), ("backend", BACKENDS), ("quantize", (None, "int8")):
+            if (value := getattr(self, name)) not in known:
+                raise ValueError(
+                    f"{name} must be one of {', '.join(map(str, known))}, not {value!r}"
+                )
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    def located(self, model: Any, tokenizer: Any, lora: Any) -> "Settings":
+        """With these as local paths, downloaded if need be."""
+        return dataclasses.replace(
+            self,
+            model=resolve(model),
+            tokenizer=None if tokenizer is None else resolve_tokenizer(tokenizer),
+            lora=None if lora is None else resolve(lora),
+        )
+
+
+def parse_kv_memory(value: Any) -> int | float | None:
+    """An int of bytes, or a float that is a fraction."""
+    if value is None:
+        return None
+    amount = value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        number, prefix, binary, unit = match.groups()
+        scale = (1024 if binary else 1000) ** ("KMGT".index(prefix.upper()) + 1) if prefix else 1
+        amount = int(float(number) * scale) if prefix or unit else float(number)
+    if (
+        isinstance(amount, bool)
+        or not isinstance(amount, numbers.Real)
+        or not 0 < float(amount) < 2**60
+    ):
+        raise ValueError(
+            f'kv_memory must be a size such as "2GiB" or a fraction such as 0.5, not {value!r}'
+        )
+    return amount if isinstance(amount, float) and amount <= 1 else int(float(amount))

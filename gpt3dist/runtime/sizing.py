@@ -1,0 +1,86 @@
+"""How much memory the ranks need, worked out from shapes alone."""
+
+import dataclasses
+import math
+
+import torch
+
+from gpt3dist.generation.runner import Capacity
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.inference import kv_shape
+from gpt3dist.model.layout import Shard, canonical_tensors
+from gpt3dist.ops.interface import Backend
+from gpt3dist.ops.plan import PAGE_TOKENS
+from gpt3dist.ops.reference.int8 import INT8_RUN
+from gpt3dist.runtime.host import free_memory
+from gpt3dist.runtime.placement import cards
+from gpt3dist.runtime.settings import MAX_RANKS, Settings
+
+_MOST_PAGES = 1 << 22
+_GPU_WORKSPACE = 3 << 30  # activations, logits, graphs and library buffers of one rank
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.2f} MiB"
+
+
+def shards(settings: Settings, config: GPT3Config) -> list[Shard]:
+    tp, pp = settings.tp, settings.pp
+    return [Shard(config, tp, rank, pp, stage) for stage in range(pp) for rank in range(tp)]
+
+
+def weight_bytes(settings: Settings, shard: Shard) -> int:
+    """For settled settings."""
+    total, floats = 0.0, getattr(torch, settings.dtype).itemsize
+    head = "word_embeddings.weight" if shard.config.tied_head else "head.weight"
+    for name, spec in canonical_tensors(shard.config).items():
+        if not shard.holds(name):
+            continue
+        packed = name.startswith("layers.") or (name == head and settings.backend == "native")
+        each = 1 + 4 / INT8_RUN if settings.quantize and packed else floats
+        total += math.prod(len(shard.span(axis)) for axis in spec.axes) * (
+            each if spec.axes[1:] else 4
+        )
+    return int(total)
+
+
+def plan_capacity(
+    settings: Settings, config: GPT3Config, ops: Backend, local: list[Shard]
+) -> Capacity:
+    """Size the KV memory from what is free now, before any of the `local` shards is loaded."""
+    if settings.device == "cpu":
+        free, sharing, place, share = free_memory(), local, "this host", 0.5
+    else:  # the first card has the most ranks and the largest shards
+        free = torch.cuda.mem_get_info(ops.device)[0]
+        sharing, place, share = local[:: len(cards(settings.device))], "a card", 0.9
+        free -= min(free // 2, len(sharing) * _GPU_WORKSPACE)
+    weights = sum(weight_bytes(settings, shard) for shard in sharing)
+    if weights > free:
+        raise MemoryError(
+            f"the model needs {size_text(weights)} on {place}, which has {size_text(free)} free; "
+            + _remedy(settings, config, free)
+        )
+    page = sum(ops.page_bytes(kv_shape(shard)) for shard in sharing)
+    wanted = settings.kv_memory
+    size = wanted if isinstance(wanted, int) else int((wanted or share) * (free - weights))
+    if size > free - weights:
+        raise MemoryError(
+            f"kv_memory is {size_text(size)}, but {place} has only {size_text(free - weights)} "
+            "free beside the weights"
+        )
+    if size < page:
+        raise ValueError(
+            f"kv_memory is {size:,} bytes, less than one page of {PAGE_TOKENS} tokens ({page:,})"
+        )
+    batch, prefill = (256, 512) if settings.device == "cpu" else (1024, 4096)
+    return Capacity(min(size // page, _MOST_PAGES), page, batch, prefill, settings.pp)
+
+
+def _remedy(settings: Settings, config: GPT3Config, free: int) -> str:
+    if settings.device != "cpu":
+        for tp in range(1, MAX_RANKS // settings.pp + 1):
+            wider = dataclasses.replace(settings, tp=tp)
+            if weight_bytes(wider, Shard(config, tp, 0, settings.pp, 0)) < 0.9 * free:
+                return f"the smallest tp that fits, with a card for each rank, is {tp}"
+    smaller = "" if settings.quantize else "use --quantize int8, or "
+    return f"{smaller}spread it over several hosts with torchrun"

@@ -1,0 +1,73 @@
+"""The process that forks this host's other ranks, reports the first to end, and kills the rest."""
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import signal
+import socket
+import threading
+from typing import Any, NoReturn
+
+from gpt3dist.runtime.follower import follow
+from gpt3dist.runtime.processes import REPORT_BYTES
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(control: int, memory: int, store: int, inboxes: list[int]) -> NoReturn:
+    channel = socket.socket(fileno=control)
+
+    def report(**fields: Any) -> None:
+        with contextlib.suppress(OSError):  # rank 0 has gone
+            channel.send(json.dumps(fields).encode())
+
+    orders = channel.recv(REPORT_BYTES)
+    if not orders:
+        os._exit(0)
+    gc.freeze()  # a collection would write to every object, and so copy it in every rank
+    parent, pids = os.getpid(), []
+    for rank, inbox in enumerate(inboxes, 1):
+        if pid := os.fork():
+            pids.append(pid)
+            os.close(inbox)
+            continue
+        try:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() == parent:
+                follow(rank, json.loads(orders), inbox, memory, store, report)
+        except BaseException as error:
+            kind = type(error).__name__
+            report(rank=rank, kind=kind, error=f"failed: {str(error)[:4000] or kind}")
+        finally:
+            os._exit(0)
+    report(pids=pids)
+
+    def kill_all() -> None:
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+
+    def watch_leader() -> None:
+        with contextlib.suppress(OSError):
+            channel.recv(1)
+        with ending:
+            kill_all()
+
+    ending = threading.Lock()
+    threading.Thread(target=watch_leader, daemon=True).start()
+    # Not reaped yet, so no pid can pass to another process while we may still signal it.
+    ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+    assert ended is not None
+    status = ended.si_status
+    how = (
+        "exited"
+        if ended.si_code == os.CLD_EXITED
+        else f"was killed by {signal.Signals(status).name}"
+    )
+    report(rank=pids.index(ended.si_pid) + 1, kind="EngineError", error=how)
+    ending.acquire()
+    kill_all()
+    for pid in pids:
+        os.waitpid(pid, 0)
+    os._exit(0)

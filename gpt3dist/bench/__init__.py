@@ -1,0 +1,1 @@
+"""Workloads, the limits of this machine, and timing one against the other."""

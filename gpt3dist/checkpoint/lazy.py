@@ -1,7 +1,7 @@
 """Tensors that are read only where they are indexed, and ways to rearrange them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 Index: TypeAlias = tuple[slice, ...]
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHORTEST_RUN = 8  # rows; shorter runs are cheaper to pick out of one read than to read singly
 
 
@@ -75,25 +76,17 @@ def tiled(shape: Sequence[int], tiles: Sequence[tuple[Sequence[int], Stored]]) -
     """The tensor that `tiles`, each a corner and its content, cover exactly once."""
     dtype = tiles[0][1].dtype
 
-    def read(index: Index) -> Tensor:
-        result = None
+    def pieces(index: Index) -> Iterator[tuple[Index, Tensor]]:
+        origin = [part.start for part in index]
         for corner, tile in tiles:
             shared = tuple(
                 slice(max(part.start, first), min(part.stop, first + size))
                 for part, first, size in zip(index, corner, tile.shape, strict=True)
             )
-            if min(extent(shared)) <= 0:
-                continue
-            piece = tile[_relative(shared, corner)]
-            if shared == index:
-                return piece.to(dtype)
-            if result is None:
-                result = torch.empty(extent(index), dtype=dtype)
-            result[_relative(shared, [part.start for part in index])] = piece
-        assert result is not None
-        return result
+            if min(extent(shared)) > 0:
+                yield _relative(shared, origin), tile[_relative(shared, corner)].to(dtype)
 
-    return Lazy(tuple(shape), dtype, read)
+    return Lazy(tuple(shape), dtype, lambda index: _assemble(extent(index), pieces(index)))
 
 
 def join(parts: Sequence[Stored], dim: int = 0) -> Stored:
@@ -117,9 +110,12 @@ def take_rows(source: Stored, rows: np.ndarray) -> Lazy:
             first = int(wanted.min())
             block = source[(slice(first, int(wanted.max()) + 1), *rest)]
             return block.index_select(0, torch.from_numpy(wanted - first))
-        runs = [slice(int(run[0]), int(run[-1]) + 1) for run in np.split(wanted, breaks)]
-        pieces = [source[(run, *rest)] for run in runs]
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        runs = itertools.pairwise([0, *breaks.tolist(), len(wanted)])
+        pieces = (
+            ((slice(a, b),), source[(slice(int(wanted[a]), int(wanted[a]) + b - a), *rest)])
+            for a, b in runs
+        )
+        return _assemble(extent(index), pieces)
 
     return Lazy((len(rows), *source.shape[1:]), source.dtype, read)
 
@@ -129,6 +125,21 @@ def row_blocks(source: Stored, elements: int = 1 << 22) -> list[Index]:
     rest = tuple(slice(0, size) for size in source.shape[1:])
     rows, step = source.shape[0], max(1, elements // int(np.prod(extent(rest))))
     return [(slice(first, min(first + step, rows)), *rest) for first in range(0, rows, step)]
+
+
+def _assemble(shape: tuple[int, ...], pieces: Iterator[tuple[Index, Tensor]]) -> Tensor:
+    """A lone piece stays a view. NumPy copies others: torch would wake its threads for each."""
+    place, first = next(pieces)
+    if first.shape == shape:
+        return first
+    by_columns = first.ndim == 2 and first.stride(0) < first.stride(1)
+    result = first.new_empty(shape[::-1] if by_columns else shape, device="cpu")
+    result = result.T if by_columns else result
+    bits = _INTEGERS[first.dtype.itemsize]  # NumPy has no bfloat16
+    target = result.view(bits).numpy()
+    for index, piece in itertools.chain([(place, first)], pieces):
+        target[index] = piece.detach().cpu().view(bits).numpy()
+    return result
 
 
 def _relative(index: Index, corner: Sequence[int]) -> Index:

@@ -75,15 +75,15 @@ def _locate(given: str | os.PathLike[str], weights: bool) -> str:
     if name in PRESETS:
         raise CheckpointError(f"{name} does not exist; the preset is {PRESET_PREFIX}{name}")
     cached = _cached_snapshot(name)
-    if cached and weights and not _has_weights(cached):
-        cached = None
     enough = (*_VOCABULARIES, "adapter_config.json") if weights else _VOCABULARIES
-    if cached and any((cached / file).exists() for file in enough):
+    tokenized = cached and any((cached / file).exists() for file in enough)
+    if cached and tokenized and (not weights or _has_weights(cached)):
         return str(cached)
     try:
         return _download(name, weights)
     except CheckpointError:
-        if cached and weights:  # offline, with a model that has no tokenizer
+        # Offline, the cache cannot prove itself complete; opening it will name what it lacks.
+        if cached and weights and _weight_files([file.name for file in cached.rglob("*")]):
             return str(cached)
         raise
 
@@ -110,6 +110,10 @@ def _matching(files: Collection[str], patterns: Collection[str]) -> list[str]:
     return [file for pattern in patterns for file in fnmatch.filter(files, pattern)]
 
 
+def _weight_files(files: Collection[str]) -> list[str]:
+    return next(filter(None, (_matching(files, kind) for kind in _WEIGHTS)), [])
+
+
 def _download(name: str, weights: bool) -> str:
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
@@ -118,7 +122,7 @@ def _download(name: str, weights: bool) -> str:
         # Small files first, so that a snapshot with all its weights is a complete one.
         batches = [_matching(files, (*_SETTINGS, *TOKENIZER_FILES))]
         if weights:
-            batches.append(next(filter(None, (_matching(files, kind) for kind in _WEIGHTS)), []))
+            batches.append(_weight_files(files))
         if all(batches):
             return [str(snapshot_download(name, allow_patterns=batch)) for batch in batches][-1]
     except errors.GatedRepoError as error:
@@ -133,6 +137,7 @@ def _download(name: str, weights: bool) -> str:
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise CheckpointError(
-            f"{name} is not a local path, and downloading it from Hugging Face failed: {reason}"
+            f"{name} is not a local path, and downloading it from Hugging Face failed "
+            f"({reason}); check the spelling and the network"
         ) from error
     raise CheckpointError(f"{name} on Hugging Face holds no files in a supported format")

@@ -36,7 +36,8 @@ def _is_step(folder: Path) -> bool:
 def read_megatron(folder: Path) -> Checkpoint:
     """`folder` is the one that training saved to, or one iteration in it."""
     step = _latest_step(folder)
-    root, name = step.parent if step == folder else folder, "megatron"
+    in_run = step == folder and step.name.startswith(("iter_", "release", "global_step"))
+    root, name = step.parent if in_run else folder, "megatron"
     ranks: list[State]
     if any(step.glob("*model_states.pt")):
         saved, name = read_torch(rank_file(step, 0)), "megatron-deepspeed"

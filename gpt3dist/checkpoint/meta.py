@@ -58,7 +58,8 @@ def read_meta(folder: Path) -> Checkpoint:
     config = _config(params, rows // len(ranks) if by_columns else rows)
     stored = _NAMES.join_ranks(config, ranks, folder)
     stored[_WORDS] = lazy.join([state[_WORDS] for state in ranks], dim=int(by_columns))
-    home = next(filter(has_tokenizer, (folder, folder.parent)), None)  # sizes share one
+    shared = folder.parent / "tokenizer.model"  # LLaMA 1 and 2 keep one for all sizes
+    home = folder if has_tokenizer(folder) else shared if shared.is_file() else None
     llama3 = config.vocab_size >= _LLAMA3_VOCABULARY
     return Checkpoint(
         format="meta",

@@ -87,7 +87,8 @@ class Naming:
         self, config: GPT3Config, stored: Mapping[str, Stored], where: object
     ) -> dict[str, Stored]:
         """Canonical tensors from `stored`, which must hold the model's tensors and no others."""
-        entries, tensors = self.entries(config), {}
+        entries = self.entries(config)
+        tensors: dict[str, Stored] = {}
         check_names(entries, stored, where)
         for name, entry in entries.items():
             tensor = checked(name, stored[name], entry.shape, where)

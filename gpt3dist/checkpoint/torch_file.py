@@ -1,6 +1,7 @@
 """Files of `torch.save`, with their tensors left on disk."""
 
 import io
+import math
 import mmap
 import pickle
 import struct
@@ -73,7 +74,8 @@ def write_torch(path: Path, content: Mapping[str, Any]) -> None:
 
     def placeholder(tensor: Stored) -> torch.Tensor:
         sources.append(tensor)
-        return torch.empty(tuple(tensor.shape), dtype=tensor.dtype)
+        pages = mmap.mmap(-1, math.prod(tensor.shape) * tensor.dtype.itemsize)
+        return torch.frombuffer(pages, dtype=tensor.dtype).view(tuple(tensor.shape))
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with torch.serialization.skip_data():

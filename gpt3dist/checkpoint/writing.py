@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -11,15 +12,22 @@ import torch
 from gpt3dist.checkpoint.lazy import Stored, row_blocks
 from gpt3dist.errors import CheckpointError
 
+_WRITERS = 3  # so that reading, rearranging and writing overlap
+
 
 def fill(path: Path, places: Iterable[tuple[int, Stored]]) -> None:
     """Writes each tensor at its byte offset, a few megabytes at a time."""
-    with path.open("r+b") as file:
-        for offset, tensor in places:
+
+    def write(place: tuple[int, Stored]) -> None:
+        offset, tensor = place
+        with path.open("r+b") as file:
             file.seek(offset)
             for index in row_blocks(tensor):
                 block = tensor[index].detach().cpu().contiguous().flatten()
                 file.write(block.view(torch.uint8).numpy().data)
+
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        list(writers.map(write, places))
 
 
 @contextlib.contextmanager
@@ -29,8 +37,17 @@ def new_folder(out: Path) -> Iterator[Path]:
         raise CheckpointError(f"{out} already exists; give a new or empty folder")
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
+    in_place = out.is_mount() or out == Path.cwd()  # these cannot be replaced by a rename
+    home = out if in_place else out.parent
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=home) as scratch:
         folder = Path(scratch, "new")  # unlike its private parent, it gets the usual permissions
         folder.mkdir()
         yield folder
-        os.rename(folder, out)  # fails rather than replace a folder that has gained files
+        if not in_place:
+            os.rename(folder, out)  # fails rather than replace a folder that has gained files
+        elif len(os.listdir(out)) > 1:
+            raise CheckpointError(f"{out} gained files during the export; give an empty folder")
+        else:
+            # The weights go last, so that nothing opens the folder early.
+            for path in sorted(folder.iterdir(), key=lambda path: path.lstat().st_mtime_ns):
+                path.rename(out / path.name)

@@ -23,20 +23,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from gpt3dist.checkpoint import Checkpoint, convert, export, hf_export, open_checkpoint, state_dict
 from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.errors import CheckpointError
-from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.text import byte_tokenizer
 
-GPT = GPT3Config(
-    vocab_size=257,
-    hidden_size=32,
+GPT = dataclasses.replace(
+    open_checkpoint("random:tiny").config,
     ffn_hidden_size=48,
     num_layers=4,
-    num_attention_heads=4,
-    num_kv_heads=4,
+    hidden_size=32,
     head_size=8,
-    max_positions=64,
 )
 LLAMA = dataclasses.replace(
     GPT,
@@ -160,6 +156,13 @@ def test_a_failure_while_writing_leaves_nothing(tmp_path):
     with pytest.raises(CheckpointError, match=r"final_norm\.bias .* too large for float16"):
         export(checkpoint, tmp_path / "out", dtype="float16")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_working_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    export(checkpoint := in_memory(GPT), ".")
+    assert_same_tensors(open_checkpoint("."), checkpoint)
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_existing_files_are_never_replaced(tmp_path):

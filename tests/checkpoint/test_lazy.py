@@ -37,9 +37,18 @@ def test_conv1d_is_a_view_and_writing_to_it_leaves_the_file_alone(gpt2, tmp_path
 @pytest.mark.parametrize(
     ("name", "billions"),
     {
-        **{"gpt3-125m": 0.125, "gpt3-350m": 0.355, "gpt3-760m": 0.76, "gpt3-1.3b": 1.31},
-        **{"gpt3-2.7b": 2.65, "gpt3-6.7b": 6.66, "gpt3-13b": 12.85, "gpt3-175b": 174.6},
-        **{"llama-1b": 1.236, "llama-8b": 8.03, "llama-70b": 70.55, "qwen3-1.7b": 1.72},
+        "gpt3-125m": 0.125,
+        "gpt3-350m": 0.355,
+        "gpt3-760m": 0.76,
+        "gpt3-1.3b": 1.31,
+        "gpt3-2.7b": 2.65,
+        "gpt3-6.7b": 6.66,
+        "gpt3-13b": 12.85,
+        "gpt3-175b": 174.6,
+        "llama-1b": 1.236,
+        "llama-8b": 8.03,
+        "llama-70b": 70.55,
+        "qwen3-1.7b": 1.72,
     }.items(),
 )
 def test_presets_have_the_published_sizes(name, billions):
@@ -60,7 +69,8 @@ def test_a_cached_name_needs_neither_torch_nor_the_hub_client():
     folder = resolve("openai-community/gpt2")
     code = (
         "import sys; from gpt3dist.checkpoint import resolve;"
-        "print(resolve('openai-community/gpt2'), {'torch', 'huggingface_hub.hf_api'} & {*sys.modules})"
+        "print(resolve('openai-community/gpt2'),"
+        "{'torch', 'huggingface_hub.hf_api'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{folder} set()\n"
 

@@ -226,10 +226,18 @@ def test_run_config_of_megatron_bridge(tmp_path):
     folder = copied("llama_torch_dist", tmp_path)
     torch.save({"checkpoint_version": 3.0}, folder / STEP / "common.pt")
     model = {
-        **{"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 176, "seq_length": 64},
-        **{"num_attention_heads": 8, "num_query_groups": 4, "kv_channels": None},
-        **{"normalization": "RMSNorm", "add_bias_linear": False, "gated_linear_unit": True},
-        **{"position_embedding_type": "rope", "rotary_base": 50000},
+        "num_layers": 2,
+        "hidden_size": 64,
+        "ffn_hidden_size": 176,
+        "seq_length": 64,
+        "num_attention_heads": 8,
+        "num_query_groups": 4,
+        "kv_channels": None,
+        "normalization": "RMSNorm",
+        "add_bias_linear": False,
+        "gated_linear_unit": True,
+        "position_embedding_type": "rope",
+        "rotary_base": 50000,
         "share_embeddings_and_output_weights": False,
         "activation_func": {"_call_": False, "_target_": "torch.nn.functional.silu"},
     }

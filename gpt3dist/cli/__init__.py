@@ -1,0 +1,45 @@
+"""The command line. A command's module is imported when it is named, and imports no torch."""
+
+import gc
+import importlib
+import signal
+import sys
+from typing import Any
+
+import click
+
+from gpt3dist.cli.reporting import reported
+
+COMMANDS = ("generate", "batch", "serve", "inspect", "convert", "bench")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"{__name__}.{name}"), name)
+
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        with reported():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with reported():
+            return super().invoke(ctx)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run as the whole process."""
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            return self.main(*args, **kwargs)
+        finally:
+            gc.freeze()  # collecting torch's objects would delay the exit
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="gpt3dist")
+def main() -> None:
+    """Sample, stream and beam-search from GPT-3 and LLaMA checkpoints, on any number of ranks."""

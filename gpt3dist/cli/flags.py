@@ -1,0 +1,128 @@
+"""The flags that commands share. Each decorator gathers its flags into one dict."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpt3dist.generation.options import OPTIONS, SCORE_OPTIONS, Options, make_options
+from gpt3dist.runtime.settings import BACKENDS, DTYPES
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+_GENERATOR: dict[str, dict[str, Any]] = {
+    "tp": {"type": int, "help": "Tensor-parallel ranks; any number works.  [default: 1]"},
+    "pp": {"type": int, "help": "Pipeline stages.  [default: 1]"},
+    "device": {"help": "auto, cpu, cuda or cuda:N."},
+    "dtype": {"type": click.Choice(DTYPES), "help": "auto is the checkpoint's."},
+    "quantize": {"type": click.Choice(["int8"]), "help": "Quantize a float checkpoint."},
+    "backend": {"type": click.Choice(BACKENDS), "help": "Which kernels to run."},
+    "threads": {"type": int, "help": "For each rank.  [default: its share of the cores]"},
+    "tokenizer": {"metavar": "PATH", "help": "A tokenizer's folder, file or Hugging Face name."},
+    "lora": {"metavar": "PATH", "help": "A PEFT adapter to merge."},
+    "kv_memory": {"metavar": "SIZE", "help": "Such as 2GiB, or a fraction of the free memory."},
+    "speculate": {
+        "type": click.Choice(["auto", "true", "false"], case_sensitive=False),
+        "metavar": "[auto|false]",
+        "callback": lambda ctx, parameter, value: value and value != "false",
+        "help": "Guess tokens ahead; it changes speed only.",
+    },
+}
+ARGUMENTS = {*_GENERATOR, *OPTIONS}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def generator_flags(default_model: str | None = None) -> Decorator:
+    """Adds `--model` and the rest. The command gets `engine`, for `Generator(**engine)`."""
+    model: dict[str, Any] = {
+        "help": "A checkpoint's folder, a Hugging Face name or random:PRESET.",
+        **({"default": default_model} if default_model else {"required": True}),
+        "show_default": True,
+    }
+    return _gathered("engine", {"model": model, **_GENERATOR})
+
+
+def some_generator_flags(*names: str) -> Decorator:
+    """`generator_flags` for a command that starts no Generator."""
+    return _gathered("engine", {name: _GENERATOR[name] for name in names})
+
+
+def option_flags(command: Command) -> Command:
+    """Adds every generation option, and `--score`. The command gets `options` and `score`."""
+
+    @functools.wraps(command)
+    def checked(options: dict[str, Any], score: bool, **others: Any) -> Any:
+        if path := options.pop("choices_file", None):
+            lines = filter(str.strip, _text_of(path).split("\n"))
+            options["choices"] = (*options.get("choices", ()), *lines)
+        for name in options if score else ():
+            if name not in SCORE_OPTIONS:
+                raise ValueError(f"{flag(name)} does not apply to --score")
+        make_options(options, {"max_new_tokens": sys.maxsize})  # before the model is loaded
+        return command(options=options, score=score, **others)
+
+    flags = {}
+    for option in dataclasses.fields(Options):
+        flags[option.name] = _described(option)
+        if option.name == "choices":
+            flags["choices_file"] = {"metavar": "FILE", "help": "Allowed outputs, one a line."}
+    scoring = click.option("--score", is_flag=True, help="Score the prompts; generate nothing.")
+    return scoring(_gathered("options", flags)(checked))
+
+
+def _described(option: dataclasses.Field[Any]) -> dict[str, Any]:
+    kind, help = option.metadata["kind"], option.metadata["help"]
+    if kind.type is bool:
+        return {"is_flag": True, "default": None, "help": help}
+    if kind.repeated:
+        help += " Repeat it for more."
+    elif option.default:
+        help += f"  [default: {option.default}]"
+    special: dict[str, dict[str, Any]] = {
+        "early_stopping": {
+            "type": click.Choice(["false", "true", "never"], case_sensitive=False),
+            "is_flag": False,
+            "flag_value": "true",
+            "callback": lambda ctx, _, value: {"false": False, "true": True}.get(value, value),
+        },
+        "json_schema": {"metavar": "JSON|FILE", "callback": lambda ctx, _, value: _schema(value)},
+    }
+    usual = {"type": kind.type, "multiple": kind.repeated, "help": help}
+    return usual | special.get(option.name, {})
+
+
+def _schema(value: str | None) -> str | None:
+    return value if value is None or value.lstrip().startswith("{") else _text_of(value)
+
+
+def _text_of(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _gathered(into: str, flags: Mapping[str, Mapping[str, Any]]) -> Decorator:
+    """Flags that the user left out are left out of the dict, so the library's defaults apply."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(*args: Any, **given: Any) -> Any:
+            values = {name: given.pop(name) for name in flags}
+            given[into] = {name: x for name, x in values.items() if x is not None and x != ()}
+            return command(*args, **given)
+
+        for name, settings in reversed(list(flags.items())):
+            short = ["-n"] if name == "n" else []
+            click.option(*short, flag(name), name, **settings)(gather)
+        return gather
+
+    return decorate

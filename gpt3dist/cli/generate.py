@@ -1,0 +1,96 @@
+"""`gpt3dist generate`."""
+
+import io
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import click
+
+from gpt3dist.cli.flags import generator_flags, option_flags
+from gpt3dist.cli.printing import Printer
+from gpt3dist.cli.reporting import note, with_flags
+from gpt3dist.generator import Generator
+
+DEFAULT_MODEL = "openai-community/gpt2"
+SAMPLE_PROMPT = "The tide went out, and on the sand lay"
+
+
+@click.command()
+@click.option("--prompt", "prompts", multiple=True, help="Text to continue. Repeat it for more.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each result.")
+@generator_flags(DEFAULT_MODEL)
+@option_flags
+def generate(
+    prompts: tuple[str, ...],
+    as_json: bool,
+    engine: dict[str, Any],
+    options: dict[str, Any],
+    score: bool,
+) -> None:
+    """Stream continuations of prompts, or score them.
+
+    Without --prompt it asks on a terminal, and otherwise reads one prompt a line from stdin.
+    Options left out come from the checkpoint's generation settings, or else the defaults below.
+    """
+    began = time.perf_counter()
+    with Generator(**engine) as generator:
+        loading = time.perf_counter() - began
+        printer = Printer(generator, options, score, as_json)
+        if prompts:
+            printer.run(prompts)
+        elif sys.stdin and sys.stdin.isatty():
+            _converse(printer)
+        else:
+            note("reading one prompt a line from stdin")
+            printer.run(_lines())
+        if not printer.prompts and not printer.refused:
+            note("no prompt was given, so this is a sample; pass your own with --prompt")
+            printer.run([SAMPLE_PROMPT])
+        settings = generator.settings
+    layout = f"tp {settings.tp}" + (f", pp {settings.pp}" if settings.pp > 1 else "")
+    precision = settings.quantize or settings.dtype
+    note(f"{printer.speed()}; loaded in {loading:.1f} s ({layout}, {settings.backend} {precision})")
+
+
+def _lines() -> Iterator[str]:
+    # Unbuffered underneath: a thread left waiting in a buffered reader aborts Python's exit.
+    source = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if sys.stdin else io.BytesIO()
+    text = io.TextIOWrapper(source, encoding="utf-8-sig")  # type: ignore[type-var]
+    try:
+        yield from _prompts(text)
+    except UnicodeDecodeError:
+        raise ValueError("stdin is not UTF-8 text") from None
+    finally:
+        text.detach()
+
+
+def _prompts(lines: Iterable[str]) -> Iterator[str]:
+    return (line.removesuffix("\n") for line in lines if line.strip())
+
+
+def _converse(printer: Printer) -> None:
+    if sys.stdout.isatty():
+        import readline  # noqa: F401  (gives `input` editing and history)
+
+    note("Type a prompt. Ctrl-C stops an answer; an empty line or Ctrl-D ends.")
+    while prompt := _ask():
+        try:
+            printer.run([prompt])
+        except KeyboardInterrupt:
+            note("")
+        except ValueError as error:
+            printer.refused += 1
+            note(f"error: {with_flags(str(error))}")
+
+
+def _ask() -> str:
+    try:
+        if sys.stdout.isatty():
+            return input("> ")
+        click.echo("> ", nl=False, err=True)
+        return input()
+    except EOFError:
+        note("")
+        return ""

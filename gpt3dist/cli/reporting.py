@@ -1,0 +1,89 @@
+"""How errors, warnings and untrusted text reach the user."""
+
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from gpt3dist.errors import EngineError
+
+COULD_NOT_RUN = 2
+_USER_ERRORS = (ValueError, TypeError, EngineError, MemoryError, OSError)
+# Controls other than tab and newline, and the marks that reorder a line.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# A word that is not part of a path or a quotation, and could not be ordinary prose.
+_ARGUMENT = re.compile(
+    r"""(?<![^ (])([a-z]+(?:_[a-z]+)+(?![^ ,;)])|[a-z]+(?= \(\d))|^[a-z]+(?= (must|does|needs) )"""
+)
+
+
+def inert(text: str) -> str:
+    """With whatever a terminal would obey spelled out instead."""
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    """A line on stderr."""
+    click.echo(inert(text), err=True)
+
+
+def with_flags(message: str) -> str:
+    """`top_p must be` becomes `--top-p must be`."""
+    from gpt3dist.cli.flags import ARGUMENTS, flag
+
+    return _ARGUMENT.sub(lambda word: flag(word[0]) if word[0] in ARGUMENTS else word[0], message)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"{record.levelname.lower()}: {self.format(record)}")
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Turns what a user can cause into a short message and an exit status."""
+    log, handler = logging.getLogger("gpt3dist"), _Warnings()
+    log.addHandler(handler)
+    try:
+        yield
+    except (click.exceptions.NoArgsIsHelpError, click.exceptions.Exit):
+        raise
+    except (KeyboardInterrupt, click.Abort):
+        if sys.stderr.isatty():
+            note("")
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        _discard_stdout()
+        sys.exit(128 + signal.SIGPIPE)
+    except click.UsageError as error:
+        note(f"error: {' '.join(error.format_message().split())}")
+        if error.ctx:
+            note(f"See `{error.ctx.command_path} --help`.")
+        sys.exit(COULD_NOT_RUN)
+    except _USER_ERRORS as error:
+        if os.environ.get("GPT3DIST_TRACEBACK"):
+            raise
+        note(f"error: {with_flags(_described(error))}")
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_stdout()
+        sys.exit(COULD_NOT_RUN)
+    finally:
+        log.removeHandler(handler)
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return re.sub(r"\s*\n\s*", " ", str(error).strip()) or type(error).__name__
+
+
+def _discard_stdout() -> None:
+    """Otherwise Python would try to flush it again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

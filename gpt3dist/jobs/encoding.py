@@ -1,0 +1,20 @@
+"""Results as JSON, one to a line."""
+
+import json
+import re
+from typing import Any
+
+# JSON allows these bare, but terminals obey some, line splitters others, and UTF-8 has no
+# surrogates.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_encode = json.JSONEncoder(
+    ensure_ascii=False,
+    allow_nan=False,
+    check_circular=False,
+    default=lambda record: {name: getattr(record, name) for name in record.__slots__},
+).encode
+
+
+def to_json(value: Any) -> str:
+    """`value` may hold Completions and Scores."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _encode(value))

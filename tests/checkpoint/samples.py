@@ -14,6 +14,7 @@ from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.parallel.group import SingleRank
 
 DATA = Path(__file__).parents[1] / "data"
+WRITTEN_BY_MEGATRON_CORE = ["gpt_torch", "gpt_torch_dist_mcore021", "llama_torch_dist"]
 VOCABULARY, HIDDEN, HEADS, HEAD_SIZE, FFN, LAYERS = 260, 32, 4, 8, 96, 4
 IDS = [0, *torch.randint(257, (18,), generator=torch.Generator().manual_seed(0)).tolist(), 256]
 

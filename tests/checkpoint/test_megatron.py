@@ -17,6 +17,7 @@ from checkpoint.samples import (
     HEADS,
     HIDDEN,
     LAYERS,
+    WRITTEN_BY_MEGATRON_CORE,
     assert_same_logits,
     legacy_state,
     logits,
@@ -29,7 +30,6 @@ from checkpoint.samples import (
 from gpt3dist.checkpoint import convert, open_checkpoint
 from gpt3dist.errors import CheckpointError
 
-WRITTEN_BY_MEGATRON_CORE = ["gpt_torch", "gpt_torch_dist_mcore021", "llama_torch_dist"]
 SHAPE = {
     "num_layers": LAYERS,
     "hidden_size": HIDDEN,

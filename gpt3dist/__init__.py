@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gpt3dist.generation.hypotheses import BeamHypotheses
     from gpt3dist.generation.records import Chunk, Completion, Score
     from gpt3dist.generator import Generator
+    from gpt3dist.jobs import run_job
     from gpt3dist.model.config import GPT3Config
     from gpt3dist.model.inference import InferenceParams
     from gpt3dist.parallel.layers import (
@@ -33,6 +34,7 @@ _HOMES = {
     "Score": "generation.records",
     "VocabParallelEmbedding": "parallel.layers",
     "convert": "checkpoint",
+    "run_job": "jobs",
 }
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
     "Score",
     "VocabParallelEmbedding",
     "convert",
+    "run_job",
 ]
 
 

@@ -5,19 +5,22 @@ import hashlib
 import json
 import math
 import tempfile
+import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from gpt3dist.checkpoint.lazy import Index, Stored
+from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.text import Tokenizer
 
-_HASHED_WHOLE = 1 << 16  # values; larger tensors are sampled
-_PATCHES, _PATCH_SIDE = 8, 32
+_BLOCK_VALUES = 1 << 23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +42,23 @@ class Checkpoint:
     def load_tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
 
-    def fingerprint(self) -> str:
-        """A hash of the settings, the tokenizer and a sample of every tensor, but of no path."""
-        settings = [repr(self.config), self.eos_ids, self.bos_id, self.generation]
+    def fingerprint(self, abandoned: threading.Event | None = None) -> str:
+        """A hash of the settings, the tokenizer and every weight, but of no path.
+
+        It reads the whole model, unless `abandoned` is set meanwhile, which raises CancelledError.
+        """
+        config = {
+            setting.name: repr(value)
+            for setting in fields(self.config)
+            if (value := getattr(self.config, setting.name)) != setting.default
+        }
+        settings = [config, self.eos_ids, self.bos_id, self.generation]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for _, tensor in sorted(self.tensors.items()):
-            for index in _samples(tuple(tensor.shape)):
-                digest.update(tensor[index].detach().to("cpu", torch.float32).numpy().tobytes())
+        for name in sorted(self.tensors if self.format != "random" else ()):  # shapes fix those
+            for block in _blocks(self.tensors[name]):
+                if abandoned and abandoned.is_set():
+                    raise CancelledError
+                digest.update(zlib.crc32(block.data).to_bytes(4))
         if tokenizer := self.load_tokenizer():
             with tempfile.TemporaryDirectory() as folder:
                 tokenizer.save(Path(folder))
@@ -58,10 +71,10 @@ class Checkpoint:
         return self.tokenizer() if callable(self.tokenizer) else self.tokenizer
 
 
-def _samples(shape: tuple[int, ...]) -> Iterator[Index]:
-    if math.prod(shape) <= _HASHED_WHOLE:
-        yield tuple(slice(0, size) for size in shape)
-        return
-    for patch in range(_PATCHES):  # along the diagonal, both corners included
-        starts = (max(size - _PATCH_SIDE, 0) * patch // (_PATCHES - 1) for size in shape)
-        yield tuple(slice(start, start + _PATCH_SIDE) for start in starts)
+def _blocks(tensor: Stored) -> Iterator[np.ndarray]:
+    """Its bytes in the order that they are stored, which saves transposing them."""
+    rows = max(1, _BLOCK_VALUES // max(1, math.prod(tensor.shape[1:])))
+    for first in range(0, tensor.shape[0], rows):
+        block = tensor[(slice(first, first + rows),)].detach().cpu()
+        block = block.T if block.ndim == 2 and block.stride(0) == 1 else block
+        yield block.contiguous().flatten().view(torch.uint8).numpy()

@@ -1,0 +1,43 @@
+"""`gpt3dist inspect`."""
+
+import json
+from typing import Any
+
+import click
+
+from gpt3dist.cli.flags import some_generator_flags
+from gpt3dist.cli.reporting import inert
+from gpt3dist.runtime.settings import Settings, parse_kv_memory
+
+
+def _size(ctx: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    try:
+        if not isinstance(size := parse_kv_memory(text), float):
+            return size
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{text!r} is not a size such as 80GiB")
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "--memory",
+    metavar="SIZE",
+    callback=_size,
+    help="What each rank will have, such as 80GiB.  [default: what is free on this host]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
+@some_generator_flags("tp", "pp", "device", "dtype", "quantize", "backend", "tokenizer", "lora")
+def inspect(model: str, memory: int | None, as_json: bool, engine: dict[str, Any]) -> None:
+    """Show what a checkpoint is and how it would be split.
+
+    No weights are read and no memory is taken.
+    """
+    tokenizer, lora = engine.pop("tokenizer", None), engine.pop("lora", None)
+    settings = Settings(**engine).located(model, tokenizer, lora)
+
+    from gpt3dist.cli import survey  # it imports torch
+
+    found = survey.survey(settings, memory)
+    click.echo(json.dumps(found) if as_json else inert(survey.as_text(found)))

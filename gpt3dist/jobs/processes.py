@@ -1,0 +1,113 @@
+"""Further replicas on this host, each a process that lives as long as its socket is open."""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from gpt3dist.errors import EngineError
+from gpt3dist.generator import Generator
+from gpt3dist.jobs.replica import Deliver, LocalReplica
+from gpt3dist.jobs.source import Row
+from gpt3dist.jobs.task import Task
+from gpt3dist.runtime.host import usable_cores
+from gpt3dist.runtime.settings import parse_kv_memory
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from gpt3dist.jobs.processes import main; main(int(sys.argv[2]))"
+)
+_CPU_KV_SHARE = 0.5  # of the free memory, as for a Generator by itself
+
+
+def share_of(engine: dict[str, Any], index: int, dp: int) -> dict[str, Any]:
+    """Generator's arguments for one of `dp` replicas: its cores, and its cards or memory."""
+    if dp == 1:
+        return engine
+    ranks, device = engine.get("tp", 1) * engine.get("pp", 1), str(engine.get("device", "auto"))
+    share: dict[str, Any] = {
+        "threads": engine.get("threads") or max(1, usable_cores() // (dp * ranks))
+    }
+    if device != "cpu" and engine.get("backend") != "native":
+        from gpt3dist.runtime.placement import cards
+
+        if usable := cards("cuda" if device == "auto" else device):
+            share["device"] = f"cuda:{usable[index * ranks % len(usable)]}"
+    memory = parse_kv_memory(engine.get("kv_memory")) or _CPU_KV_SHARE
+    if isinstance(memory, float) and ("device" not in share or dp * ranks > len(usable)):
+        share["kv_memory"] = memory / dp
+    return engine | share
+
+
+class ProcessReplica:
+    def __init__(
+        self, engine: dict[str, Any], index: int, dp: int, task: Task, deliver: Deliver
+    ) -> None:
+        self._index, self._deliver = index, deliver
+        self._link, far = Pipe()
+        path = json.dumps([*map(str, sys.path)])
+        with far:  # in a session of its own, so that Ctrl-C reaches the job alone
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, path, str(far.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[far.fileno()],
+                start_new_session=True,
+            )
+        self._listener = threading.Thread(target=self._listen, name="gpt3dist-replica", daemon=True)
+        self._listener.start()
+        self._post((engine, index, dp, task))
+
+    def send(self, rows: list[Row]) -> None:
+        self._post(rows)
+
+    def close(self) -> None:
+        self._process.kill()  # its ranks go with it
+        self._listener.join()
+        self._link.close()
+
+    def _post(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # the listener reports a dead replica
+            self._link.send(message)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._deliver(self._link.recv())
+        status = self._process.wait()
+        end = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        self._deliver(EngineError(f"replica {self._index} {end}"))
+
+
+def main(descriptor: int) -> None:
+    link = Connection(descriptor)
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                inbox.put(link.recv())
+        finally:  # the job is gone, perhaps while the model here is still loading
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    engine, index, dp, task = inbox.get()
+
+    def deliver(message: Any) -> None:
+        if isinstance(message, Exception):
+            message = EngineError(f"replica {index}: {message}")
+        with contextlib.suppress(OSError):
+            link.send(message)
+
+    sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (the first replica's bar and warnings do)
+    try:
+        replica = LocalReplica(Generator(**share_of(engine, index, dp)), task, deliver)
+        while True:
+            replica.send(inbox.get())
+    except Exception as error:
+        deliver(error)

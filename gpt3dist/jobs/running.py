@@ -1,0 +1,159 @@
+"""A job from start to end."""
+
+import inspect
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpt3dist.generation.options import check_options, integer
+from gpt3dist.generator import Generator, StrPath
+from gpt3dist.jobs.dealing import Dealer
+from gpt3dist.jobs.identity import ModelIdentity, describe_task, task_change
+from gpt3dist.jobs.output import START_AGAIN, Output
+from gpt3dist.jobs.processes import ProcessReplica, share_of
+from gpt3dist.jobs.replica import LocalReplica
+from gpt3dist.jobs.source import Source
+from gpt3dist.jobs.task import Answer, Task
+from gpt3dist.runtime.settings import MAX_RANKS, Settings
+
+_WRITE_SECONDS = 0.5  # each write costs an fsync
+_ENGINE_ARGUMENTS = [*inspect.signature(Generator).parameters][1:]
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int  # in the output, which is now complete
+    failed: int  # of those
+    resumed: int  # of those, already there when this run began
+    tokens: int  # generated or scored by this run
+    seconds: float  # of this run, after loading
+
+
+def run_job(
+    input: StrPath,
+    output: StrPath,
+    model: StrPath | Generator,
+    *,
+    dp: int = 1,
+    score: bool = False,
+    format: str = "auto",
+    overwrite: bool = False,
+    progress: bool = False,
+    **arguments: Any,
+) -> Summary:
+    """Answer each row of `input` with a line of `output`. Calling it again resumes.
+
+    `arguments` are Generator's (`tp=2`) and generation options (`beam_width=4`). `model` may be
+    an open Generator instead. `progress` shows a bar on stderr.
+    """
+    dp = integer(1, MAX_RANKS).check("dp", dp)
+    engine = {name: arguments.pop(name) for name in _ENGINE_ARGUMENTS if name in arguments}
+    options = check_options(arguments)
+    if isinstance(model, Generator) and (engine or dp > 1):
+        raise ValueError(f"{next(iter(engine), 'dp')} needs a model's name, not an open Generator")
+    Settings(**{name: engine[name] for name in ("tp", "pp") if name in engine})  # checks them
+    engine["model"] = model
+    with ExitStack() as stack:
+        generator = model if isinstance(model, Generator) else None
+        if not generator and os.environ.get("RANK", "0") != "0":  # it touches no file
+            generator = stack.enter_context(Generator(**engine))
+        source = Source(Path(input).expanduser(), format)
+        task = Task(source.format, options, score)
+        job = describe_task(source, task)
+        out = stack.enter_context(_opened(Path(output).expanduser(), source, overwrite))
+        _refuse(out, out.saved and task_change(out.saved, job))
+
+        dealer = Dealer()
+        for index in range(1, dp if out.rows < source.count else 1):
+            replica = ProcessReplica(engine, index, dp, task, dealer.inbox(index))
+            dealer.replicas[index] = stack.enter_context(closing(replica))
+        generator = generator or stack.enter_context(Generator(**share_of(engine, 0, dp)))
+        generator.submit([], score=score, **options)  # options that would fail every row
+        identity = stack.enter_context(closing(ModelIdentity(generator, out.files)))
+        _refuse(out, out.saved and identity.change(out.saved))
+        local = LocalReplica(generator, task, dealer.inbox(0))
+        dealer.replicas[0] = stack.enter_context(closing(local))
+
+        if out.saved:
+            out.resume()
+        writer = _Writer(out, source, job, None if out.saved else identity.describe())
+        rows = itertools.islice(source.rows(), out.rows, None)
+        runs = dealer.answers(rows, generator._engine.leader.capacity.batch, _WRITE_SECONDS)
+        return writer.run(runs, stack.enter_context(_bar(progress, out.rows, source.count)))
+
+
+class _Writer:
+    """A new job's first write waits for `model`, its identity, while the rows run."""
+
+    def __init__(
+        self, out: Output, source: Source, job: dict[str, Any], model: Future[dict[str, Any]] | None
+    ) -> None:
+        self._out, self._source, self._job, self._model = out, source, job, model
+        self._pending: list[Answer] = []
+
+    def run(self, runs: Iterator[list[Answer]], advance: Callable[[int], Any]) -> Summary:
+        out = self._out
+        began = due = time.perf_counter()
+        failed, tokens = out.failed, 0
+        try:
+            for answers in runs:
+                self._pending += answers
+                failed += sum(answer.failed for answer in answers)
+                tokens += sum(answer.tokens for answer in answers)
+                advance(len(answers))
+                if time.perf_counter() >= due and self._ready():
+                    self._write()
+                    due = time.perf_counter() + _WRITE_SECONDS
+        except BaseException:  # keep what is done
+            if self._ready():
+                self._write()
+            raise
+        self._write()
+        out.finish()
+        return Summary(self._source.count, failed, out.rows, tokens, time.perf_counter() - began)
+
+    def _ready(self) -> bool:
+        return bool(self._pending) and (self._model is None or self._model.done())
+
+    def _write(self) -> None:
+        answers, self._pending = self._pending, []  # a write that fails is not tried again
+        self._source.check_unchanged()
+        if self._model:
+            self._out.begin(self._job | self._model.result())
+            self._model = None
+        if answers:
+            self._out.write(answers)
+
+
+def _opened(path: Path, source: Source, overwrite: bool) -> Output:
+    if path.exists() and path.samefile(source.path):
+        raise ValueError(f"{path} is the input; choose another output")
+    return Output(path, overwrite)
+
+
+def _refuse(out: Output, change: Any) -> None:
+    if change:
+        raise ValueError(
+            f"{out.path} was started {change}; run it as before to resume, {START_AGAIN}"
+        )
+
+
+@contextmanager
+def _bar(shown: bool, done: int, total: int) -> Iterator[Callable[[int], Any]]:
+    if not shown:
+        yield lambda rows: None
+        return
+    from tqdm import tqdm
+
+    # Rows end a batch at a time, so the rate is the whole run's. A log gets few updates.
+    interval = 0.2 if os.isatty(2) else 30
+    with tqdm(
+        initial=done, total=total, unit=" rows", smoothing=0, miniters=0, mininterval=interval
+    ) as bar:
+        yield bar.update

@@ -34,13 +34,30 @@ class Workload:
     def context(self) -> int:
         return max(self.lengths) + self.new_tokens
 
+    def check_fits(self, max_positions: int) -> None:
+        if self.context > max_positions:
+            raise ValueError(
+                f"{self.name} needs {self.context} positions and the model has {max_positions}; "
+                "choose other workloads"
+            )
+
+    def shortfall(self, results: list[list[int]]) -> str | None:
+        """What is wrong with these new tokens, if they are not all that was asked for."""
+        count, lengths = len(self.lengths) * self.samples, [len(tokens) for tokens in results]
+        if lengths == [self.new_tokens] * count:
+            return None
+        return (
+            f"gave {len(lengths)} sequences of {sorted(set(lengths))} tokens, "
+            f"not {count} of {self.new_tokens}"
+        )
+
     def options(self) -> dict[str, Any]:
         """For `Generator.generate`, which returns `samples` completions a prompt."""
         length = {"max_new_tokens": self.new_tokens, "ignore_eos": True}
         if self.beam_width > 1:
             return {**length, "beam_width": self.beam_width}
         temperature = SAMPLE_TEMPERATURE if self.samples > 1 else TEMPERATURE
-        # top_k is given so that a checkpoint's own generation settings do not apply.
+        # top_k is given so that a checkpoint's own does not apply.
         return {**length, "temperature": temperature, "top_p": TOP_P, "top_k": 0, "n": self.samples}
 
 

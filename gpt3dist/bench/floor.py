@@ -1,0 +1,46 @@
+"""The least time in which a machine could run a workload, one token a step."""
+
+import math
+from dataclasses import dataclass
+
+from gpt3dist.bench.workloads import Workload
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.layout import canonical_tensors
+
+# Bytes of a weight, and of a key or value. int8 has an fp32 scale for about 128 weights.
+_BYTES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 2), "int8": (1 + 4 / 128, 2)}
+PRECISIONS = tuple(_BYTES)
+
+
+@dataclass(frozen=True)
+class Limits:
+    bandwidth: float  # bytes read a second
+    peak: float  # operations a second; a multiply-add is two
+
+
+def floor_seconds(workload: Workload, config: GPT3Config, precision: str, limits: Limits) -> float:
+    """The sum over steps of the time of the products and of attention, which do not overlap.
+
+    Products take the larger of bytes / bandwidth and operations / peak; the head sees only the
+    last token of a prompt. Attention reads each cached token once, however many sequences share it.
+    """
+    weight_bytes, kv_bytes = _BYTES[precision]
+    head = config.vocab_size * config.hidden_size
+    layers = sum(
+        math.prod(spec.shape)
+        for name, spec in canonical_tensors(config).items()
+        if name.startswith("layers.") and len(spec.shape) == 2
+    )
+    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_size * kv_bytes
+
+    def step(rows: int, outputs: int, cached: int) -> float:
+        reading = (layers + head) * weight_bytes / limits.bandwidth
+        multiplying = 2 * (rows * layers + outputs * head) / limits.peak
+        return max(reading, multiplying) + cached * token_bytes / limits.bandwidth
+
+    prompts, prompt_tokens = len(workload.lengths), sum(workload.lengths)
+    sequences = prompts * workload.width
+    return step(prompt_tokens, prompts, 0) + sum(
+        step(sequences, sequences, prompt_tokens + sequences * done)
+        for done in range(workload.new_tokens - 1)
+    )

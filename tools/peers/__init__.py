@@ -1,0 +1,1 @@
+"""The race between gpt3dist and its peers, which tools/benchmark.py runs."""

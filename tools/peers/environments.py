@@ -1,0 +1,102 @@
+"""The contestants, their environments and their worker processes."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import venv
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+OURS = "gpt3dist"
+TORCH = "torch==2.13.0"
+# Each of these has an environment of its own. transformers runs in gpt3dist's.
+PACKAGES = {
+    "openvino": ["openvino-genai", "optimum-intel"],
+    "llamacpp": ["llama-cpp-python", "transformers", "sentencepiece"],
+    "ctranslate2": ["ctranslate2", "transformers"],
+}
+
+
+@dataclass(frozen=True)
+class Contestant:
+    title: str
+    distribution: str
+    variants: tuple[str, ...] = ("",)  # each is raced, and the best one counts
+
+
+# Likely winners come first, so that their times limit those of the rest.
+CONTESTANTS = {
+    OURS: Contestant("gpt3dist", "gpt3dist"),
+    "openvino": Contestant("OpenVINO GenAI", "openvino-genai", ("batching", "stateful")),
+    "llamacpp": Contestant("llama.cpp", "llama-cpp-python", ("flash", "plain")),
+    "ctranslate2": Contestant("CTranslate2", "ctranslate2"),
+    "transformers": Contestant("transformers", "transformers"),
+}
+
+
+def python_of(engine: str, folder: Path) -> Path:
+    return folder / engine / "bin/python" if engine in PACKAGES else Path(sys.executable)
+
+
+def set_up(engine: str, folder: Path) -> None:
+    """Create a peer's environment. llama.cpp is compiled for this machine, which takes minutes."""
+    venv.create(folder / engine, with_pip=True)
+    python = python_of(engine, folder)
+
+    def pip(*arguments: str | Path) -> None:
+        subprocess.run([python, "-m", "pip", *arguments], check=True)
+
+    from_source = "--no-binary=llama-cpp-python"
+    pip("install", from_source, TORCH, *PACKAGES[engine])
+    if engine == "openvino":
+        # Text models do not need torchvision, which fails to import beside a CPU-only torch.
+        pip("uninstall", "--yes", "openvino-telemetry", "torchvision")
+    source = folder / engine / "source"
+    if engine == "llamacpp" and not source.exists():  # only the sources hold the GGUF converter
+        with tempfile.TemporaryDirectory(dir=folder) as download:
+            pip("download", from_source, "--no-deps", "--dest", download, "llama-cpp-python")
+            [path] = Path(download).iterdir()
+            with tarfile.open(path) as archive:
+                archive.extractall(download, filter="data")
+            path.with_name(path.name.removesuffix(".tar.gz")).rename(source)
+
+
+class Process:
+    """A worker. What the engine prints is added to `ENGINE.log` in the peers' folder."""
+
+    def __init__(self, engine: str, folder: Path, threads: int) -> None:
+        self._log = folder / f"{engine}.log"
+        with self._log.open("a") as log:
+            self._process = subprocess.Popen(
+                [python_of(engine, folder), "-m", "peers.worker", engine],
+                cwd=Path(__file__).parents[1],
+                env=os.environ | ({} if engine == OURS else {"OMP_NUM_THREADS": str(threads)}),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
+        """The reply has a `status` only if the call did not succeed."""
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        if (code := self._process.wait()) == -signal.SIGALRM:
+            return {"status": "stopped"}
+        return {"status": "failed", "reason": f"exit status {code}; see {self._log}"}
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()

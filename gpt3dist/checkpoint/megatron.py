@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -157,7 +158,7 @@ def _tokenizer(args: Args, step: Path, root: Path, size: int) -> Callable[[], To
         return functools.partial(load_tokenizer, None, kind, vocab_size=size - 1)
     for name in ("tokenizer_model", "vocab_file"):
         path = root / str(args.get(name))
-        if args.get(name) and (path.is_file() or has_tokenizer(path)):
+        if args.get(name) and os.access(path, os.R_OK) and (path.is_file() or has_tokenizer(path)):
             merges = root / args["merge_file"] if kind == "GPT2BPETokenizer" else None
             return functools.partial(load_tokenizer, path, kind, merges=merges)
     return None

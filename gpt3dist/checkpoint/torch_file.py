@@ -30,6 +30,7 @@ PICKLE_FAULTS = (
     AttributeError,
     OverflowError,
     RecursionError,
+    MemoryError,  # a damaged length field
 )
 
 Extents = dict[str, tuple[int, int]]  # first byte and byte count of each storage

@@ -112,6 +112,14 @@ def test_faults_are_named(exported, change, message):
         open_checkpoint(rewrite(exported, change))
 
 
+def test_the_tokenizer_of_training_is_used_where_it_still_is(exported):
+    files = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
+    args = {name: str(DATA / "gpt_torch" / file) for name, file in files.items()}
+    args |= {"tokenizer_type": "GPT2BPETokenizer", "vocab_size": None}
+    checkpoint = open_checkpoint(rewrite(exported, lambda saved: vars(saved["args"]).update(args)))
+    assert checkpoint.config.vocab_size == checkpoint.load_tokenizer().vocab_size == 257
+
+
 def test_null_tokenizer_has_one_more_id(exported):
     rewrite(exported, lambda content: setattr(content["args"], "tokenizer_type", "NullTokenizer"))
     (exported / "generation_config.json").unlink()

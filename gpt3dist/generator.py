@@ -9,17 +9,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from gpt3dist import checkpoint
+from gpt3dist.errors import EngineError
 from gpt3dist.generation import streams
 from gpt3dist.generation.loop import Stats
-from gpt3dist.generation.options import SCORE_OPTIONS, check_options, make_options
+from gpt3dist.generation.options import SCORE_OPTIONS, check_options, integer, make_options
 from gpt3dist.generation.prompts import Prompt, as_prompts, encode_prompt
 from gpt3dist.generation.recipe import Recipe
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.scheduler import check_fits
-from gpt3dist.runtime.engine import Engine
+from gpt3dist.runtime.engine import Engine, start_engine
 from gpt3dist.runtime.settings import Settings, parse_kv_memory
-from gpt3dist.text import Tokenizer
+from gpt3dist.runtime.watch import CLOSED
+from gpt3dist.text import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,20 +58,65 @@ class Generator:
         kv_memory: int | float | str | None = None,
         speculate: str | bool = "auto",
     ) -> None:
-        if speculate not in ("auto", True, False):
-            raise ValueError(f'speculate must be "auto" or False, not {speculate!r}')
-        settings = Settings(
+        speculating = _speculating(speculate)
+        settings = _settings(
+            dtype,
+            kv_memory,
             tp=tp,
             pp=pp,
             device=str(device),
-            dtype=str(dtype).removeprefix("torch."),
             quantize=quantize,
             backend=backend,
             threads=threads,
-            kv_memory=parse_kv_memory(kv_memory),
         )
-        self._engine = Engine(settings.located(model, tokenizer, lora), bool(speculate))
-        self._close = weakref.finalize(self, self._engine.close)
+        self._adopt(start_engine(settings.located(model, tokenizer, lora), speculating))
+
+    @classmethod
+    def from_megatron(
+        cls,
+        model: Any,
+        *,
+        tokenizer: StrPath | Tokenizer | None = None,
+        vocab_size: int | None = None,
+        dtype: str = "auto",
+        quantize: str | None = None,
+        backend: str = "auto",
+        threads: int | None = None,
+        kv_memory: int | float | str | None = 0.25,
+        speculate: str | bool = "auto",
+    ) -> Self:
+        """A copy of a live megatron-core GPTModel, on the ranks that hold it.
+
+        The ranks of one model all make the same calls in the same order, and all get the results.
+        Rows from `vocab_size` on are padding; it defaults to the tokenizer's size.
+        """
+        from gpt3dist.runtime.hosted import HostedEngine, Hosting
+        from gpt3dist.runtime.live_model import LiveModel
+
+        settings = _settings(dtype, kv_memory, quantize=quantize, backend=backend, threads=threads)
+        if vocab_size is not None:
+            vocab_size = integer(1, 2**31).check("vocab_size", vocab_size)
+        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+            tokenizer = load_tokenizer(checkpoint.resolve_tokenizer(tokenizer))
+        speculating, self = _speculating(speculate), cls.__new__(cls)
+        hosting = Hosting(LiveModel(model), settings, speculating, tokenizer, vocab_size)
+        self._adopt(HostedEngine(hosting))
+        return self
+
+    def update_weights(self) -> None:
+        """Copy the megatron-core model again, once the calls under way have finished.
+
+        Every rank calls this. The engine is made anew, so no prefix, draft or graph outlives it.
+        """
+        from gpt3dist.runtime.hosted import HostedEngine
+
+        if not isinstance(self._engine, HostedEngine):
+            raise ValueError("update_weights needs a Generator made by Generator.from_megatron")
+        if not self._close.alive:
+            raise EngineError(CLOSED)
+        engine = HostedEngine(self._engine.hosting, replaces=self._engine)
+        self._close.detach()
+        self._adopt(engine)
 
     def generate(self, prompts: Prompts, **options: Any) -> list[Completion]:
         """`n` completions for each prompt, in prompt order."""
@@ -140,13 +187,12 @@ class Generator:
     @property
     def settings(self) -> Settings:
         """The arguments, with every `auto` settled."""
-        return self._engine.leader.settings
+        return self._engine.member.settings
 
     @property
     def rank_pids(self) -> list[int]:
-        """Process ids by rank; rank 0 is this process."""
-        followers = self._engine.followers
-        return [os.getpid(), *(followers.pids if followers else ())]
+        """Process ids by rank, each on its own host."""
+        return list(self._engine.crew.pids)
 
     @property
     def error(self) -> BaseException | None:
@@ -163,6 +209,9 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _adopt(self, engine: Engine) -> None:
+        self._engine, self._close = engine, weakref.finalize(self, engine.close)
+
     def _requests(
         self, prompts: list[Any], given: dict[str, Any], scoring: bool = False
     ) -> list[Request]:
@@ -176,7 +225,7 @@ class Generator:
             try:
                 tokens = encode_prompt(prompt, facts, recipe.options.chat, room=not scoring)
                 requests.append(Request(tokens, recipe, index, scoring))
-                check_fits(requests[-1], self._engine.leader.capacity)
+                check_fits(requests[-1], self._engine.member.capacity)
             except (TypeError, ValueError) as error:
                 error.args = (f"prompt {index}: {error}",) if len(prompts) > 1 else error.args
                 raise
@@ -184,6 +233,9 @@ class Generator:
 
     def _start(self, requests: list[Request]) -> list[Future[list[Any]]]:
         self._engine.loop.submit(requests)
+        for request in requests:
+            # Unfinished work keeps the Generator from being collected, which would close it.
+            request.future.add_done_callback(partial(_let_go, [self]))
         return [request.future for request in requests]
 
     def _starter(self, prompt: Prompt, options: dict[str, Any]) -> streams.Start:
@@ -195,6 +247,21 @@ class Generator:
             return self._start([request])[0]
 
         return start
+
+
+def _settings(dtype: Any, kv_memory: Any, **fields: Any) -> Settings:
+    name = str(dtype).removeprefix("torch.")
+    return Settings(dtype=name, kv_memory=parse_kv_memory(kv_memory), **fields)
+
+
+def _speculating(speculate: Any) -> bool:
+    if speculate not in ("auto", True, False):
+        raise ValueError(f'speculate must be "auto" or False, not {speculate!r}')
+    return bool(speculate)
+
+
+def _let_go(held: list[Generator], future: Future[Any]) -> None:
+    held.clear()
 
 
 def _gather(futures: list[Future[list[Any]]]) -> list[Any]:

@@ -1,50 +1,100 @@
 """Everything that a Generator starts, and the order in which it is stopped."""
 
+import contextlib
 import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
+from gpt3dist import checkpoint as checkpoints
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.loop import Loop
 from gpt3dist.generation.recipe import ModelFacts
+from gpt3dist.runtime.crew import Crew
+from gpt3dist.runtime.launcher import launched_ranks
 from gpt3dist.runtime.processes import Followers
 from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.watch import CLOSED, on_engine_thread, start_thread
 
 if TYPE_CHECKING:
     from gpt3dist.checkpoint import Checkpoint
+    from gpt3dist.runtime.mirror import Mirror
 
 
 class Engine:
-    def __init__(self, settings: Settings, speculate: bool) -> None:
-        self._owner = os.getpid()
-        # Started before torch is imported here, so that both imports run at once.
-        self.followers = Followers(settings.ranks - 1) if settings.ranks > 1 else None
-        try:
-            from gpt3dist.checkpoint.opening import open_checkpoint
-            from gpt3dist.runtime.leader import Leader
+    loop: "Loop | Mirror"
 
-            self.checkpoint = open_checkpoint(
-                settings.model, tokenizer=settings.tokenizer, lora=settings.lora
-            )
-            self.leader = Leader(settings, self.checkpoint, self.followers)
+    def __init__(
+        self, settings: Settings, speculate: bool, crew: Crew, opener: Callable[[], "Checkpoint"]
+    ) -> None:
+        self.crew, self.speculate = crew, speculate
+        self._owner: int | None = os.getpid()
+        with _closing_on_failure(crew):
+            from gpt3dist.runtime.member import Member
+
+            self.checkpoint = opener()
+            self.member = Member(settings, self.checkpoint, crew)
             self.facts = _facts(self.checkpoint)
-            self.loop = Loop(self.leader, self.facts.max_positions, speculate)
-            self.leader.on_error(self.loop.stop)
-        except BaseException:
-            if self.followers:
-                self.followers.stop()
-                self.followers.close()
-            raise
+            self.loop = self._start_loop()
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # a fork of the caller is exiting
+        if os.getpid() != self._owner:  # closed already, or a fork of the caller is exiting
             return
-        self.loop.stop(EngineError("the Generator is closed"))
-        if self.followers:
-            self.followers.stop()
+        self._owner = None
+        self.loop.stop(EngineError(CLOSED))
+        # A callback or the garbage collector can bring one of our own threads here.
+        if on_engine_thread():
+            start_thread("closing", self._shut_down)
+        else:
+            self._shut_down()
+
+    def _start_loop(self) -> "Loop | Mirror":
+        from gpt3dist.runtime.leader import Leader
+
+        loop = Loop(Leader(self.member, self.crew), self.facts.max_positions, self.speculate)
+        self.crew.watch.on_error(loop.stop)
+        loop.when_idle(self.member.adopt_thread)
+        return loop
+
+    def _shut_down(self) -> None:
+        self.crew.stop()
         self.loop.join()
-        if self.followers:
-            self.followers.close()
-        self.leader.close()
+        self.member.close()
+        self.crew.close()
+
+
+def start_engine(settings: Settings, speculate: bool) -> Engine:
+    """Under torchrun this returns on a model's first rank only; the others serve, then exit."""
+    opener = partial(_open, settings)
+    crew = Crew()
+    if launched_ranks() > 1:
+        from gpt3dist.runtime.torchrun import lead_or_serve
+
+        crew = lead_or_serve(settings, opener)
+    elif settings.ranks > 1:
+        crew = Followers(settings)  # before torch is imported here, so both imports run at once
+    return Engine(settings, speculate, crew, opener)
+
+
+def _open(settings: Settings) -> "Checkpoint":
+    return checkpoints.open_checkpoint(
+        settings.model, tokenizer=settings.tokenizer, lora=settings.lora
+    )
+
+
+@contextlib.contextmanager
+def _closing_on_failure(crew: Crew) -> Iterator[None]:
+    try:
+        try:
+            yield
+        except Exception as symptom:
+            if (cause := crew.blame(symptom)) is symptom:
+                raise
+            raise cause from None
+    except BaseException:
+        crew.stop()
+        crew.close()
+        raise
 
 
 def _facts(checkpoint: "Checkpoint") -> ModelFacts:

@@ -12,7 +12,9 @@ import torch
 
 from gpt3dist.checkpoint.opening import open_checkpoint
 from gpt3dist.generation.runner import Capacity
-from gpt3dist.runtime.links import local_links, shard_of
+from gpt3dist.runtime.crew import Seat
+from gpt3dist.runtime.links import connect, local_site, shard_of
+from gpt3dist.runtime.numa import cpus_of
 from gpt3dist.runtime.placement import device_of, make_backend, may_spin
 from gpt3dist.runtime.rank import Rank
 from gpt3dist.runtime.settings import Settings
@@ -24,16 +26,18 @@ def follow(
     number: int,
     orders: dict[str, Any],
     inbox_fd: int,
-    memory_fd: int,
-    store_fd: int,
+    memory_fds: list[int],
+    store: str,
     report: Callable[..., None],
 ) -> None:
     settings, capacity = Settings(**orders["settings"]), Capacity(**orders["capacity"])
     torch.set_num_threads(settings.threads or 1)
-    links = local_links(settings, number, memory_fd, store_fd)
+    device, spin = device_of(settings, number), may_spin(settings, settings.ranks)
+    if cpus := cpus_of(settings, Seat(tuple(range(settings.ranks)), number)):
+        os.sched_setaffinity(0, cpus)
+    links = connect(settings, number, local_site(settings, number, memory_fds, store), device, spin)
     checkpoint = open_checkpoint(settings.model, tokenizer=settings.tokenizer, lora=settings.lora)
-    spin = may_spin(settings, settings.ranks)
-    ops = make_backend(settings, device_of(settings, number), spin)
+    ops = make_backend(settings, device, spin)
     shard = shard_of(settings, checkpoint.config, number)
     rank = Rank(shard, checkpoint.tensors, ops, links, capacity)
     del checkpoint

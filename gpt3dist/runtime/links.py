@@ -1,9 +1,12 @@
-"""Connecting the ranks that one Generator starts."""
+"""Connecting a rank to those of its layer, and to the stages before and after it."""
 
 import os
-from datetime import timedelta
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import Shard
@@ -11,9 +14,27 @@ from gpt3dist.ops.interface import Group
 from gpt3dist.ops.native.library import is_built
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.parallel.group import DistributedGroup, SingleRank
-from gpt3dist.runtime.placement import cards, may_spin
-from gpt3dist.runtime.rank import Links
+from gpt3dist.runtime.placement import cards
 from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.wire import Wire
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the ranks of one model meet."""
+
+    store: Callable[[], dist.Store]
+    address: str | None  # this host's, for gloo
+    memory: str | None  # a file that this rank's stage can share, if it is on one host
+    own_cards: bool  # NCCL refuses two ranks on one card
+
+
+@dataclass
+class Links:
+    group: Group = field(default_factory=SingleRank)
+    receive: Callable[[Tensor], None] | None = None
+    send: Callable[[Tensor], None] | None = None
+    aborts: list[Callable[[], None]] = field(default_factory=list)  # each ends some waits
 
 
 def shard_of(settings: Settings, config: GPT3Config, number: int) -> Shard:
@@ -22,19 +43,56 @@ def shard_of(settings: Settings, config: GPT3Config, number: int) -> Shard:
     return Shard(config, settings.tp, rank, settings.pp, settings.pp - 1 - place)
 
 
-def local_links(settings: Settings, number: int, memory_fd: int, store_fd: int) -> Links:
-    return Links(_group(settings, number, memory_fd, store_fd))
+def has_own_cards(settings: Settings, local_ranks: int) -> bool:
+    return settings.device != "cpu" and local_ranks <= len(cards(settings.device))
 
 
-def _group(settings: Settings, rank: int, memory_fd: int, store_fd: int) -> Group:
-    if settings.tp == 1:
-        return SingleRank()
-    if settings.device == "cpu" and is_built():
-        return SharedGroup(os.dup(memory_fd), rank, settings.tp, may_spin(settings, settings.ranks))
-    store = dist.FileStore(f"/proc/self/fd/{store_fd}", -1)
-    if settings.device != "cpu" and settings.ranks <= len(cards(settings.device)):
-        return DistributedGroup(dist.ProcessGroupNCCL(store, rank, settings.tp))
-    options = dist.ProcessGroupGloo._Options()
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout = timedelta(minutes=30)
-    return DistributedGroup(dist.ProcessGroupGloo(store, rank, settings.tp, options))
+def local_site(settings: Settings, number: int, memory_fds: list[int], store: str) -> Site:
+    memory = f"/proc/self/fd/{memory_fds[number // settings.tp]}"
+    own_cards = has_own_cards(settings, settings.ranks)
+    return Site(lambda: dist.FileStore(store, -1), "127.0.0.1", memory, own_cards)
+
+
+def connect(settings: Settings, number: int, site: Site, device: torch.device, spin: bool) -> Links:
+    """Every rank calls this at the same time."""
+    (place, rank), links = divmod(number, settings.tp), Links()
+    if settings.tp > 1:
+        if site.memory and device.type == "cpu" and is_built():
+            shared = SharedGroup(os.open(site.memory, os.O_RDWR), rank, settings.tp, spin)
+            links = Links(shared, aborts=[shared.abort])
+        else:
+            store = dist.PrefixStore(f"stage{place}", site.store())
+            if site.own_cards:
+                links = _over_nccl(store, rank, settings.tp, device)
+            else:
+                wire = Wire(store, rank, settings.tp, site.address)
+                links = Links(DistributedGroup(wire.group), aborts=[wire.abort])  # type: ignore[arg-type]
+    if settings.pp > 1:
+        store = dist.PrefixStore(f"column{rank}", site.store())
+        # No more than `pp` plans are in flight, so a stage never waits for the next to receive.
+        _join_stages(links, Wire(store, place, settings.pp, site.address, backlog=settings.pp + 1))
+    return links
+
+
+def _over_nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Links:
+    torch.cuda.set_device(device)
+    nccl = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+    group = DistributedGroup(nccl)  # type: ignore[arg-type]
+    # NCCL meets at its first collective, which `abort` cannot end; so make that one here.
+    group.all_reduce(torch.zeros(1, device=device))
+    return Links(group, aborts=[nccl.abort])
+
+
+def _join_stages(links: Links, wire: Wire) -> None:
+    """The ranks of a stage all hold the whole stream, so each feeds its own twin in the next."""
+    place = wire.group.rank()
+
+    def receive(rows: Tensor) -> None:
+        rows.copy_(wire.receive(torch.empty(rows.shape, dtype=rows.dtype), place + 1))
+
+    def send(rows: Tensor) -> None:
+        wire.send(torch.empty(rows.shape, dtype=rows.dtype).copy_(rows), place - 1)
+
+    links.receive = receive if place + 1 < wire.group.size() else None
+    links.send = send if place else None
+    links.aborts.append(wire.abort)

@@ -1,21 +1,20 @@
 """One rank: its shard of the model, and the messages that it obeys."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.model.gpt3 import GPT3Model
 from gpt3dist.model.inference import InferenceParams
 from gpt3dist.model.layout import Shard, StoredTensor
-from gpt3dist.ops.interface import Backend, Group, Limits
+from gpt3dist.ops.interface import Backend, Limits
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import Logits
+from gpt3dist.runtime.links import Links
 
 
 class Command(IntEnum):
@@ -26,15 +25,6 @@ class Command(IntEnum):
     @property
     def message(self) -> np.ndarray:
         return np.array([self], np.int32)
-
-
-@dataclass(frozen=True)
-class Links:
-    """A rank's ways to the others: its layer's group, and the stages before and after it."""
-
-    group: Group
-    receive: Callable[[Tensor], None] | None = None
-    send: Callable[[Tensor], None] | None = None
 
 
 class Rank:
@@ -48,10 +38,10 @@ class Rank:
     ) -> None:
         self._device = ops.device
         self._use_device()
-        self._model = GPT3Model(shard, tensors, ops, links.group)
+        self.model = GPT3Model(shard, tensors, ops, links.group)
         memory = InferenceParams(shard, ops, capacity.pages).kv_memory
         limits = Limits(capacity.rows, capacity.outputs, shard.config.max_positions)
-        step = partial(self._model.step, receive=links.receive, send=links.send)
+        step = partial(self.model.step, receive=links.receive, send=links.send)
         self.program = ops.compile(step, memory, limits)
 
     def obey(self, message: np.ndarray) -> Logits | None:
@@ -60,8 +50,8 @@ class Rank:
             self.program.build_draft()
             return None
         plan = Plan(message)
-        if self._model.rotation:
-            self._model.reach(int(plan.positions.max()) + 1)
+        if self.model.rotation:
+            self.model.reach(int(plan.positions.max()) + 1)
         return self.program.run(plan)
 
     def _use_device(self) -> None:

@@ -8,15 +8,19 @@ import os
 import signal
 import socket
 import threading
+import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 from gpt3dist.runtime.follower import follow
 from gpt3dist.runtime.processes import REPORT_BYTES
+from gpt3dist.runtime.watch import failure_report
 
 _PR_SET_PDEATHSIG = 1
+_SYMPTOM_SECONDS = 0.5
 
 
-def main(control: int, memory: int, store: int, inboxes: list[int]) -> NoReturn:
+def main(control: int, memory: list[int], store: str, inboxes: list[int]) -> NoReturn:
     channel = socket.socket(fileno=control)
 
     def report(**fields: Any) -> None:
@@ -38,8 +42,9 @@ def main(control: int, memory: int, store: int, inboxes: list[int]) -> NoReturn:
             if os.getppid() == parent:
                 follow(rank, json.loads(orders), inbox, memory, store, report)
         except BaseException as error:
-            kind = type(error).__name__
-            report(rank=rank, kind=kind, error=f"failed: {str(error)[:4000] or kind}")
+            if isinstance(error, (RuntimeError, EOFError)):  # perhaps a link that a death broke
+                time.sleep(_SYMPTOM_SECONDS)
+            report(**failure_report(rank, error))
         finally:
             os._exit(0)
     report(pids=pids)
@@ -65,9 +70,10 @@ def main(control: int, memory: int, store: int, inboxes: list[int]) -> NoReturn:
         if ended.si_code == os.CLD_EXITED
         else f"was killed by {signal.Signals(status).name}"
     )
-    report(rank=pids.index(ended.si_pid) + 1, kind="EngineError", error=how)
+    report(kind="EngineError", error=f"rank {pids.index(ended.si_pid) + 1} {how}")
     ending.acquire()
     kill_all()
     for pid in pids:
         os.waitpid(pid, 0)
+    Path(store).unlink(missing_ok=True)
     os._exit(0)

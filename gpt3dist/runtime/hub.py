@@ -1,0 +1,163 @@
+"""Ranks that a launcher started, joined to the first of them: messages, heartbeats and failures."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+
+from gpt3dist.errors import EngineError
+from gpt3dist.runtime.watch import CLOSED, Watch, failure_report, start_thread
+from gpt3dist.runtime.wire import RENDEZVOUS, Wire
+
+TIMEOUT_VARIABLE = "GPT3DIST_TIMEOUT"
+_DEFAULT_TIMEOUT = 30  # seconds of silence after which a rank is given up
+_BEATS = 20  # in that time
+_BEAT, _DATA, _FAILURE, _GOODBYE = b"b", b"d", b"f", b"g"  # a message's first byte
+
+
+class Hub:
+    """Rank 0 hears from every rank, and tells them all of the first failure or goodbye."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.store, self.rank, self.size, self.watch = store, rank, size, Watch()
+        self.parted = False  # it ended with a goodbye, not a failure
+        self._timeout = _timeout()
+        store.set(f"host{rank}", _host())
+        keys = [f"host{other}" for other in range(size)]
+        store.wait(keys, 6 * RENDEZVOUS)  # a host may still be downloading the model
+        self.hosts = store.multi_get(keys)
+        self.address = _address(one_host=len(set(self.hosts)) == 1)
+        self._wire = Wire(dist.PrefixStore("hub", store), rank, size, self.address)
+        self.peers = range(1, size) if rank == 0 else range(1)
+        self._mail = {peer: deque[bytes]() for peer in self.peers}
+        self._missed = dict.fromkeys(self.peers, 0)
+        self._gone = {peer: threading.Event() for peer in self.peers}
+        self._sending, self._ended = threading.Lock(), threading.Event()
+        self.watch.on_error(self._pass_on)
+        self._threads = [start_thread("listener", self._listen, peer) for peer in self.peers]
+        self._threads += [start_thread("beat", self._beat), start_thread("judge", self._judge)]
+
+    def tell(self, data: bytes, peer: int | None = None) -> None:
+        """From rank 0 to `peer` or to all, or from another rank to rank 0."""
+        with self._sending:
+            self._post(_DATA + data, self.peers if peer is None else [peer])
+
+    def hear(self, peer: int) -> bytes:
+        """What was told before a failure or goodbye is still heard."""
+        self.watch.wait_for(lambda: self._mail[peer])
+        return self._mail[peer].popleft()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by way of JSON. Every rank calls this."""
+        if self.rank:
+            self.tell(json.dumps(value).encode())
+            return json.loads(self.hear(0))
+        values = json.dumps([value, *(json.loads(self.hear(peer)) for peer in self.peers)])
+        self.tell(values.encode())
+        return json.loads(values)
+
+    def blame(self, symptom: Exception) -> Exception:
+        if (cause := self.watch.explain(symptom)) is symptom:
+            self.watch.fail_as_reported(failure_report(self.rank, symptom))
+        return cause
+
+    def part(self) -> None:
+        with self.watch.changed:
+            self.parted = self.parted or self.watch.error is None
+            self.watch.fail(EngineError(CLOSED))
+
+    def close(self) -> None:
+        """After a failure or `part`. A thread left waiting in gloo could abort Python's exit."""
+        for thread in self._threads:
+            thread.join()
+        vars(self).pop("_wire", None)
+
+    def _post(self, message: bytes, peers: Iterable[int]) -> None:
+        for peer in peers:
+            with contextlib.suppress(RuntimeError):  # its listener reports the broken link
+                self._wire.send_bytes(message, peer)
+
+    def _pass_on(self, error: Exception) -> None:
+        self._ended.set()
+        report = json.dumps({"kind": type(error).__name__, "error": str(error)}).encode()
+        if self._sending.acquire(timeout=1):  # or a sender is stuck on a cut link
+            self._post(_GOODBYE if self.parted else _FAILURE + report, self.peers)
+            self._sending.release()
+        deadline = time.monotonic() + 1  # closing sooner could lose the message
+        for gone in self._gone.values():
+            gone.wait(deadline - time.monotonic())
+        self._wire.abort()
+
+    def _listen(self, peer: int) -> None:
+        try:
+            while True:
+                message = self._wire.receive_bytes(peer)
+                kind, data, self._missed[peer] = message[:1], message[1:], 0
+                if kind == _DATA:
+                    with self.watch.changed:
+                        self._mail[peer].append(data)
+                        self.watch.changed.notify_all()
+                elif kind != _BEAT:
+                    break
+        except RuntimeError:
+            kind = b""
+        self._gone[peer].set()
+        if kind == _GOODBYE:
+            self.part()
+        elif kind == _FAILURE:
+            self.watch.fail_as_reported(json.loads(data))
+        else:
+            self.watch.fail(EngineError(f"rank {peer} has died or closed its connection"))
+
+    def _beat(self) -> None:
+        while not self._ended.wait(self._timeout / _BEATS):
+            with self._sending:
+                self._post(_BEAT, self.peers)
+
+    def _judge(self) -> None:
+        """Counts its own turns, not time, so a pause of this process is blamed on no other."""
+        while not self._ended.wait(self._timeout / _BEATS):
+            for peer in self.peers:
+                self._missed[peer] += 1
+                if self._missed[peer] > _BEATS:
+                    silence = f"rank {peer} has not answered for {self._timeout:g} s"
+                    self.watch.fail(EngineError(f"{silence}: its host or the link to it is down"))
+
+
+def _timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or str(_DEFAULT_TIMEOUT)
+    with contextlib.suppress(ValueError):
+        if 1 <= (seconds := float(text)) <= 86400:
+            return seconds
+    raise ValueError(f"{TIMEOUT_VARIABLE} must be from 1 to 86400 seconds, not {text!r}")
+
+
+def _host() -> str:
+    """Equal for processes that can open each other's descriptors and share a loopback."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read() + "".join(os.readlink(f"/proc/self/ns/{ns}") for ns in ("pid", "net"))
+
+
+def _address(one_host: bool) -> str | None:
+    """The one that leads to the master. Gloo would take the host name's, often a loopback."""
+    if one_host:
+        return "127.0.0.1"
+    if os.environ.get("GLOO_SOCKET_IFNAME") or not (master := os.environ.get("MASTER_ADDR")):
+        return None
+    family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as route:
+        route.connect(target)  # only looks the route up; nothing is sent
+        address = route.getsockname()[0]
+    if address.startswith("127.") or address == "::1":
+        raise ValueError(
+            f"MASTER_ADDR ({master}) is a loopback address on this host, which the other hosts "
+            "cannot reach; give its IP address, or set GLOO_SOCKET_IFNAME"
+        )
+    return address

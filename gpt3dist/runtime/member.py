@@ -1,0 +1,87 @@
+"""Setting up a rank in this process, together with the others of its crew."""
+
+import gc
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.model.layout import Shard, StoredTensor, canonical_tensors
+from gpt3dist.runtime.crew import Crew
+from gpt3dist.runtime.links import Links, connect, shard_of
+from gpt3dist.runtime.numa import cpus_of, pinned
+from gpt3dist.runtime.placement import cards, device_of, make_backend, may_spin, settle
+from gpt3dist.runtime.rank import Rank, WithProgress
+from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.sizing import plan_capacity
+
+
+class Member:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, crew: Crew) -> None:
+        config, seat = checkpoint.config, crew.seat
+        self.settings = settings = settle(settings, config, len(seat.neighbours))
+        self.shard = shard_of(settings, config, seat.number)
+        self.cpus = cpus_of(settings, seat)
+        device, spin = device_of(settings, seat.place), may_spin(settings, len(seat.neighbours))
+        # Sizing counts the shards on the first card of those that it is given.
+        first = seat.place % len(cards(settings.device)) if device.type == "cuda" else 0
+        local = [shard_of(settings, config, number) for number in seat.neighbours[first:]]
+        with pinned(self.cpus):
+            ops = make_backend(settings, device, spin)
+            room = plan_capacity(settings, config, ops, local)
+            self.capacity, links = crew.agree(settings, config, room), Links()
+            if site := crew.site(settings):
+                links = crew.watch.race(partial(connect, settings, seat.number, site, device, spin))
+                crew.watch.on_error(partial(_abort, links))
+            with _progress(checkpoint.tensors, self.shard, seat.number == 0) as tensors:
+                self.rank = Rank(self.shard, tensors, ops, links, self.capacity)
+        crew.wait_until_ready()
+
+    def adopt_thread(self) -> None:
+        """Make the calling thread the one that runs this rank."""
+        if self.cpus:
+            os.sched_setaffinity(0, self.cpus)
+        if self.settings.backend == "torch" and self.settings.device == "cpu":
+            # The count belongs to a thread, but the last one set is also that of new threads.
+            default = torch.get_num_threads()
+            torch.set_num_threads(self.settings.threads or 1)
+            restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
+            restorer.start()
+            restorer.join()
+
+    def close(self) -> None:
+        """Free the weights and KV memory."""
+        model = weakref.ref(self.rank.model)
+        del self.rank
+        if model():  # held by a cycle, such as an error's traceback
+            gc.collect()
+
+
+def _abort(links: Links, error: Exception) -> None:
+    for abort in links.aborts:
+        abort()
+
+
+@contextmanager
+def _progress(
+    tensors: Mapping[str, StoredTensor], shard: Shard, shown: bool
+) -> Iterator[Mapping[str, StoredTensor]]:
+    """A bar on a terminal. The ranks load side by side, so rank 0 stands for them all."""
+    if not (shown and sys.stderr and sys.stderr.isatty()):
+        yield tensors
+        return
+    from tqdm import tqdm
+
+    specs = canonical_tensors(shard.config)
+    sizes = {name: math.prod(spec.shape) for name, spec in specs.items() if shard.holds(name)}
+    with tqdm(
+        desc="loading", total=sum(sizes.values()), unit=" weights", unit_scale=True, leave=False
+    ) as bar:
+        yield WithProgress(tensors, lambda name: bar.update(sizes.get(name, 0)))

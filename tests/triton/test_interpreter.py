@@ -11,7 +11,7 @@ from gpt3dist.ops.triton import TritonBackend
 def test_kernels_under_the_interpreter():
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("kernels")],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
+        env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )

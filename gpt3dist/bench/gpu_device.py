@@ -1,0 +1,70 @@
+"""What a card can do: copy bandwidth, peak arithmetic, and where cuBLAS overtakes our product."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gpt3dist.ops.triton.graphs import GraphRecorder
+from gpt3dist.ops.triton.product import SMALL_BATCH_ROWS, kernel_product, library_product
+
+ROW_COUNTS = (1, 8, 16, 32, 64)
+# Hidden and MLP widths. Even the smaller layer is more than twice an H100's cache.
+_LAYERS = {"llama-1b": (2048, 8192), "llama-8b": (4096, 14336)}
+
+
+def measure_device(device: torch.device) -> Iterator[tuple[str, float | str]]:
+    """On the CPU this only rehearses, at tiny sizes."""
+    cuda = device.type == "cuda"
+    yield "device", torch.cuda.get_device_name(device) if cuda else "the CPU (a rehearsal)"
+    source = torch.rand(2**29 if cuda else 2**16, device=device)
+    copy = partial(torch.empty_like(source).copy_, source)
+    yield "copy bytes/s", 2 * source.nbytes / _seconds(copy, device)
+    side = 8192 if cuda else 64
+    square = _random(side, side, device)
+    yield "bf16 op/s", 2 * side**3 / _seconds(partial(torch.mm, square, square.T), device)
+    yield "small batch rows", SMALL_BATCH_ROWS
+    for name, (hidden, ffn) in (_LAYERS if cuda else {"tiny": (16, 16)}).items():
+        shapes = (hidden * 3 // 2, hidden), (hidden, hidden), (2 * ffn, hidden), (hidden, ffn)
+        weights = [_random(*shape, device) for shape in shapes]
+        for rows in ROW_COUNTS:
+            inputs = [_random(rows, weight.shape[1], device) for weight in weights]
+            for way, multiply in (("kernel", kernel_product), ("cuBLAS", library_product)):
+                layer = partial(_layer, multiply, inputs, weights)
+                yield f"product/{name}/{rows}/{way}", _seconds(layer, device)
+
+
+def _layer(multiply: Callable[..., Tensor], inputs: list[Tensor], weights: list[Tensor]) -> None:
+    """The four products of a LLaMA layer."""
+    epilogues = [(None, torch.bfloat16), (None, torch.float32)]
+    epilogues += [("swiglu", torch.bfloat16), (None, torch.float32)]
+    for x, weight, epilogue in zip(inputs, weights, epilogues, strict=True):
+        multiply(x, weight, None, *epilogue)
+
+
+def _random(rows: int, columns: int, device: torch.device) -> Tensor:
+    """Zeros would run faster than real data."""
+    return torch.randn(rows, columns, dtype=torch.bfloat16, device=device)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The median time of `work` inside a graph, as a decode step would run it."""
+    cuda = device.type == "cuda"
+    calls, trials = (10, 7) if cuda else (1, 1)
+
+    def repeat() -> None:
+        for _ in range(calls):
+            work()
+
+    replay = GraphRecorder(device)(repeat) if cuda else repeat
+    synchronize, times = torch.get_device_module(device).synchronize, []
+    for _ in range(trials):
+        synchronize()
+        start = time.perf_counter()
+        replay()
+        synchronize()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)

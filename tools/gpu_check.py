@@ -1,0 +1,81 @@
+"""Runs the GPU tests and the GPU benchmark within ten minutes, with no network.
+
+Each stage is a process with a time limit, so one that fails or hangs costs only its own figures.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SECONDS = 570
+TESTS = {"kernel-tests": "tests/triton/kernels", "engine-tests": "tests/gpu"}
+TEST_SECONDS = 240
+BENCHMARKS = {"device": 60, "workloads": 90, "targets": 180, "baseline": SECONDS}  # time limits
+
+
+def run_stage(name: str, arguments: list[str], seconds: float, output: Path) -> bool:
+    log, start = output / f"{name}.log", time.monotonic()
+    try:
+        with log.open("w") as file:
+            process = subprocess.run(
+                [sys.executable, *arguments], cwd=ROOT, stdout=file, stderr=file, timeout=seconds
+            )
+        outcome = "FAILED" if process.returncode else "passed"
+    except subprocess.TimeoutExpired:
+        outcome = "OUT OF TIME"
+    lines = log.read_text(errors="replace").splitlines()
+    shown = lines[-15:] if outcome != "passed" else lines[-1:] if name in TESTS else []
+    print(f"{name}: {outcome} ({time.monotonic() - start:.0f} s)", *shown, sep="\n    ", flush=True)
+    return outcome == "passed"
+
+
+def main() -> int:
+    deadline, stages = time.monotonic() + SECONDS, [*TESTS, *BENCHMARKS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="rehearse at tiny sizes, interpreted")
+    parser.add_argument("--only", nargs="+", choices=stages, default=stages, help="stages to run")
+    parser.add_argument(
+        "--output", type=Path, default=ROOT / "build/gpu-check", help="folder for logs and figures"
+    )
+    options = parser.parse_args()
+    os.environ.update(HF_HUB_OFFLINE="1", TRITON_INTERPRET=str(int(options.cpu)))
+    if options.cpu:  # tiny tensors gain nothing from threads
+        os.environ["OMP_NUM_THREADS"] = "1"
+    # The package need not be installed, here or in the ranks that the stages start.
+    sys.path.insert(0, str(ROOT))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+
+    import torch
+
+    from gpt3dist.bench.gpu_table import tables
+
+    if not options.cpu and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device; --cpu rehearses without one")
+    output = options.output.resolve()
+    output.mkdir(parents=True, exist_ok=True)
+    figures = output / "figures.jsonl"
+    figures.write_text("")
+
+    def test(name: str) -> bool:
+        return run_stage(name, ["-m", "pytest", "-q", TESTS[name]], TEST_SECONDS, output)
+
+    with ThreadPoolExecutor() as pool:  # the tests mostly wait for the compiler
+        passed = list(pool.map(test, [name for name in TESTS if name in options.only]))
+    for name, limit in BENCHMARKS.items():
+        if name in options.only:
+            arguments = ["-m", "gpt3dist.bench.gpu", name, "cpu" if options.cpu else "cuda"]
+            seconds = max(0, min(limit, deadline - time.monotonic()))
+            passed.append(run_stage(name, [*arguments, str(figures)], seconds, output))
+    print(f"\n{tables(dict(map(json.loads, figures.read_text().splitlines())))}\n")
+    print(f"{sum(passed)} of {len(passed)} stages passed. Logs and figures are in {output}")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,209 @@
+import gc
+import os
+import shutil
+import signal
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from runtime.launching import assert_all_end, family, python, wait_until
+
+import gpt3dist
+from gpt3dist import CheckpointError, EngineError, Generator
+from gpt3dist.runtime import member
+from gpt3dist.runtime.rank import Rank
+
+TINY = "random:tiny"
+ENDLESS = {"max_new_tokens": 1000, "ignore_eos": True}
+
+# A script as people write them: no guard, no `with`, no `close`.
+SCRIPT = """
+import sys, gpt3dist
+if sys.argv[1] == "loading":
+    from gpt3dist.runtime import member
+    member.Rank = lambda *_: (print("there", flush=True), input())
+generator = gpt3dist.Generator("random:tiny", device="cpu", tp=2, pp=2)
+futures = generator.submit(["a"] * 999, max_new_tokens=1000, ignore_eos=True)
+print("there", flush=True)
+try:
+    futures[-1].result() if sys.argv[1] == "decoding" else input()
+except KeyboardInterrupt:
+    sys.exit("interrupted")
+"""
+
+
+@pytest.mark.parametrize(
+    ("moment", "ending", "status", "message"),
+    [
+        ("loading", signal.SIGKILL, -9, ""),
+        ("decoding", signal.SIGKILL, -9, ""),
+        ("decoding", signal.SIGTERM, -15, ""),
+        ("decoding", signal.SIGINT, 1, "interrupted\n"),
+        ("leaving", None, 0, ""),
+    ],
+)
+def test_nothing_outlives_the_launcher(tmp_path, moment, ending, status, message):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    (scratch := tmp_path / "tmp").mkdir()
+    with python(script, moment, env={"TMPDIR": str(scratch)}, start_new_session=True) as launcher:
+        assert launcher.stdout.readline() == "there\n"
+        processes = family(launcher.pid)
+        assert len(processes) == 5  # with the supervisor
+        assert not any("/dev/shm" in part.path for p in processes for part in p.memory_maps())
+        if ending:
+            os.killpg(launcher.pid, ending)  # as a terminal does
+        else:
+            print(file=launcher.stdin, flush=True)
+        assert launcher.wait(60) == status
+        assert_all_end(processes)
+        assert launcher.stderr.read() == message
+    assert not list(scratch.iterdir())
+
+
+@pytest.fixture
+def nothing_left(tiny):
+    def held():
+        threads = {t for t in threading.enumerate() if t.name != "gpt3dist rendezvous"}
+        return set(os.listdir("/proc/self/fd")), set(family(os.getpid())), threads
+
+    gc.collect()
+    before = held()
+    yield
+    gc.collect()  # of the test's own exceptions
+    wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 5)
+
+
+def test_two_at_once_from_threads_then_idle_then_closed(tiny, nothing_left):
+    def start(degrees):
+        generator = Generator(TINY, device="cpu", **degrees)
+        return generator, generator.generate("Two", seed=1, logprobs=True)
+
+    descriptors = len(os.listdir("/proc/self/fd"))
+    with ThreadPoolExecutor() as pool:
+        started = list(pool.map(start, [{"tp": 2}, {"pp": 2}]))
+    time.sleep(0.2)  # they stay awake for a moment
+    ranks = [psutil.Process(generator.rank_pids[1]) for generator, _ in started]
+    used = [sum(rank.cpu_times()[:2]) for rank in ranks]
+    time.sleep(0.5)
+    assert [sum(rank.cpu_times()[:2]) for rank in ranks] == pytest.approx(used, abs=0.03)
+    for generator, completions in started:  # the threads that made them have ended
+        assert completions == tiny.generate("Two", seed=1, logprobs=True)
+        assert generator.generate("Two", seed=1, logprobs=True) == completions
+        futures = generator.submit(["a"] * 999, **ENDLESS)
+        generator.close()
+        with pytest.raises(EngineError, match="closed"):
+            futures[-1].result()
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+@pytest.mark.parametrize(("degrees", "victim"), [({"tp": 2}, 1), ({"tp": 2, "pp": 2}, 3)])
+def test_a_rank_killed_in_mid_stream(nothing_left, degrees, victim):
+    with Generator(TINY, device="cpu", **degrees) as generator:
+        ranks = [psutil.Process(pid) for pid in generator.rank_pids[1:]]
+        generator.submit(["b"] * 200, **ENDLESS)
+        stream = generator.stream_generate("a", **ENDLESS)
+        next(stream)
+        ranks[victim - 1].kill()
+        for call in (lambda: list(stream), lambda: generator.generate("a")):
+            with pytest.raises(EngineError, match=f"rank {victim} was killed by SIGKILL"):
+                call()
+        assert_all_end(ranks)
+
+
+def test_a_rank_killed_during_the_rendezvous(tiny, monkeypatch):
+    def connect_late(*arguments):
+        wait_until(lambda: len(set(family(os.getpid())) - before) == 2)
+        max(set(family(os.getpid())) - before, key=lambda process: len(process.parents())).kill()
+        never.wait()  # as gloo would, for minutes
+
+    before, never = set(family(os.getpid())), threading.Event()
+    monkeypatch.setattr(member, "connect", connect_late)
+    with pytest.raises(EngineError, match="rank 1 was killed"):
+        Generator(TINY, device="cpu", pp=2)
+    never.set()
+    assert set(family(os.getpid())) <= before
+
+
+def test_an_error_on_rank_0_ends_the_ranks_that_wait_for_it(nothing_left, monkeypatch):
+    with Generator(TINY, device="cpu", tp=2) as generator:
+        follower = psutil.Process(generator.rank_pids[1])
+        monkeypatch.setattr(Rank, "obey", lambda *_: 1 / 0)
+        with pytest.raises(EngineError, match="rank 0 failed: division by zero"):
+            generator.generate("a")
+        assert_all_end([follower])
+
+
+@pytest.mark.parametrize("seen_by_rank_0", [True, False])
+def test_a_truncated_file(tiny, nothing_left, tmp_path, monkeypatch, seen_by_rank_0):
+    tiny.save_pretrained(tmp_path / "model")
+    [file] = (tmp_path / "model").glob("*.safetensors")
+    if seen_by_rank_0:
+        os.truncate(file, file.stat().st_size - 100)
+    else:  # rank 0 has mapped the whole file, which is then replaced by a shorter one
+
+        def settle_and_replace(*arguments):
+            (short := tmp_path / "short").write_bytes(file.read_bytes()[:-100])
+            short.replace(file)
+            return settle(*arguments)
+
+        settle = member.settle
+        monkeypatch.setattr(member, "settle", settle_and_replace)
+    with pytest.raises(CheckpointError, match=file.name):
+        Generator(tmp_path / "model", device="cpu", tp=2)
+
+
+def test_too_little_memory(nothing_left, monkeypatch):
+    monkeypatch.setattr("gpt3dist.runtime.sizing.free_memory", lambda: 8 << 30)
+    with pytest.raises(MemoryError, match=r"needs 3\d\d\.\d GiB on this host, which has 8.0 GiB"):
+        Generator("random:gpt3-175b", device="cpu", dtype="bfloat16", tp=2)
+    with pytest.raises(MemoryError, match=r"kv_memory is 9\.0 GiB"):
+        Generator(TINY, device="cpu", kv_memory="9GiB")
+
+
+def test_unfinished_work_keeps_a_dropped_generator_alive(nothing_left):
+    generator, go = Generator(TINY, device="cpu"), threading.Event()
+    [future] = generator.submit("a", on_chunk=lambda *_: go.wait(), **ENDLESS)
+    generator = weakref.ref(generator)
+    gc.collect()
+    go.set()
+    assert len(future.result()[0].tokens) == 1000
+    wait_until(lambda: generator() is None)
+
+
+def test_closing_from_a_callback(nothing_left):
+    generator = Generator(TINY, device="cpu")
+    [future] = generator.submit("a", on_chunk=lambda *_: generator.close(), **ENDLESS)
+    with pytest.raises(EngineError, match="closed"):
+        future.result()
+
+
+def test_threads_apply_to_the_engine_and_not_to_the_caller():
+    def in_a_new_thread():
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(torch.get_num_threads).result()
+
+    before, seen = (torch.get_num_threads(), in_a_new_thread()), set()
+    with Generator(TINY, device="cpu", backend="torch", threads=before[0] + 1) as generator:
+        [future] = generator.submit("a", on_chunk=lambda *_: seen.add(torch.get_num_threads()))
+        future.result()
+        assert (torch.get_num_threads(), in_a_new_thread()) == before
+    assert seen == {before[0] + 1}
+
+
+def test_without_the_native_library(tiny, tmp_path):
+    ignored = shutil.ignore_patterns("*.so")
+    shutil.copytree(Path(gpt3dist.__file__).parent, tmp_path / "gpt3dist", ignore=ignored)
+    script = (
+        "import gpt3dist; g = gpt3dist.Generator('random:tiny', device='cpu', tp=2); "
+        "print(g.settings.backend, g.generate('a', temperature=0, max_new_tokens=8)[0].tokens)"
+    )
+    with python("-c", script, cwd=tmp_path) as process:
+        output, errors = process.communicate(timeout=120)
+    assert output == f"torch {tiny.generate('a', temperature=0, max_new_tokens=8)[0].tokens}\n"
+    assert len(errors.splitlines()) == 1
+    assert "slow torch back end" in errors

@@ -1,0 +1,45 @@
+"""Failures as HTTP replies."""
+
+import logging
+from typing import Any
+
+from aiohttp import web
+
+from gpt3dist.errors import EngineError
+
+_log = logging.getLogger(__package__)
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+    def body(self, request: web.Request) -> dict[str, Any]:
+        body: dict[str, Any] = {"message": str(self)}
+        if request.path.startswith("/v1/"):
+            usual = "invalid_request_error" if self.status < 500 else "server_error"
+            kind = _OPENAI_TYPES.get(self.status, usual)
+            body["error"] = {"message": str(self), "type": kind, "param": None, "code": None}
+        return body
+
+    def response(self, request: web.Request) -> web.Response:
+        return web.json_response(self.body(request), status=self.status, headers=self.headers)
+
+
+def as_refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case web.HTTPMethodNotAllowed():
+            allowed = ", ".join(sorted(error.allowed_methods))
+            return Refusal(405, f"this path takes {allowed}", {"Allow": allowed})
+        case web.HTTPException():
+            return Refusal(error.status, error.text or error.reason)
+        case ValueError() | TypeError():  # how the Generator refuses its arguments
+            return Refusal(400, str(error))
+        case EngineError():
+            return Refusal(500, str(error))
+    _log.error("a request failed", exc_info=error)
+    return Refusal(500, "the server failed on this request; its log has the cause")

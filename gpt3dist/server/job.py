@@ -1,0 +1,117 @@
+"""One request's work in the engine, as the event loop sees it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from typing import Any
+
+from gpt3dist.generation.records import Chunk, Completion, Score
+from gpt3dist.generator import Generator
+from gpt3dist.server.call import Work
+
+_SETTLE_SECONDS = 0.001  # for the rest of a step's chunks
+# A write takes a core and the GIL from the engine for about a fiftieth of this.
+_PAUSE_SECONDS_A_STREAM = 0.002
+_LONGEST_PAUSE_SECONDS = 0.25
+
+
+class Doorbell:
+    """Wakes the streams that have news together: once a step, or less often if steps are short."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiting: deque[asyncio.Event] = deque()
+        self._rung, self._quiet_until = False, 0.0
+
+    def ring(self, event: asyncio.Event) -> None:
+        """From the engine's thread."""
+        self._waiting.append(event)
+        if not self._rung:
+            self._rung = True
+            when = max(self._loop.time() + _SETTLE_SECONDS, self._quiet_until)
+            self._loop.call_soon_threadsafe(self._loop.call_at, when, self._wake)
+
+    def _wake(self) -> None:
+        count = len(self._waiting)
+        pause = min(count * _PAUSE_SECONDS_A_STREAM, _LONGEST_PAUSE_SECONDS)
+        self._quiet_until, self._rung = self._loop.time() + pause, False
+        while self._waiting:
+            self._waiting.popleft().set()
+
+
+class Job:
+    """The engine never waits for a reader: unread chunks are at most the request's own tokens."""
+
+    def __init__(self, doorbell: Doorbell) -> None:
+        self.generated = 0  # tokens handed over so far
+        self.first_chunk_at: float | None = None
+        self._doorbell, self._loop = doorbell, asyncio.get_running_loop()
+        self._news, self._announced, self._cancelled = asyncio.Event(), False, False
+        self._chunks: deque[tuple[int, Chunk]] = deque()
+        self._scoring: list[Future[list[Any]]] = []
+        self._generating: list[Future[list[Any]]] = []
+
+    def submit(self, generator: Generator, work: Work, stream: bool) -> None:
+        """On a worker thread, since compiling a constraint is slow."""
+        try:
+            if work.score:  # first, so that generation finds the prompt in the KV memory
+                top = work.options.get("top_logprobs")
+                self._scoring = generator.submit(work.prompts, score=True, top_logprobs=top)
+            if work.options["max_new_tokens"]:
+                on_chunk = self._on_chunk if stream else None
+                self._generating = generator.submit(work.prompts, on_chunk=on_chunk, **work.options)
+            for future in self._scoring + self._generating:
+                future.add_done_callback(self._on_done)
+        finally:
+            if self._cancelled:  # the client left meanwhile
+                self.cancel()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for future in self._scoring + self._generating:
+            future.cancel()
+
+    async def scores(self) -> list[Score]:
+        return await self._results(self._scoring)
+
+    async def completions(self) -> list[Completion]:
+        completions = await self._results(self._generating)
+        self.generated = sum(len(completion.tokens) for completion in completions)
+        return completions
+
+    async def chunks(self) -> AsyncIterator[list[tuple[int, Chunk]]]:
+        """All that are ready, each with the index of its prompt."""
+        while True:
+            self._news.clear()
+            self._announced = False
+            done = _all_done(self._generating)  # asked first: the last chunk precedes the result
+            if batch := [self._chunks.popleft() for _ in range(len(self._chunks))]:
+                self.first_chunk_at = self.first_chunk_at or time.monotonic()
+                self.generated += sum([len(chunk.tokens) for _, chunk in batch])
+                yield batch
+            if done:
+                return
+            await self._news.wait()
+
+    async def _results(self, futures: list[Future[list[Any]]]) -> list[Any]:
+        while not _all_done(futures):
+            await self._news.wait()
+            self._news.clear()
+        return [result for future in futures for result in future.result()]
+
+    def _on_chunk(self, index: int, chunk: Chunk) -> None:
+        self._chunks.append((index, chunk))
+        if not self._announced:
+            self._announced = True
+            self._doorbell.ring(self._news)
+
+    def _on_done(self, _: Future[list[Any]]) -> None:
+        if not self._cancelled:  # at once, because the client's next request may be waiting
+            self._loop.call_soon_threadsafe(self._news.set)
+
+
+def _all_done(futures: list[Future[list[Any]]]) -> bool:
+    """Raises the error of any that has failed."""
+    return len([future.result() for future in futures if future.done()]) == len(futures)

@@ -1,0 +1,61 @@
+"""The served model, and how its tokens are shown in replies."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpt3dist.generator import Generator
+from gpt3dist.ops.plan import PAGE_TOKENS
+
+
+class ServedModel:
+    def __init__(self, generator: Generator, name: str) -> None:
+        if generator.tokenizer is None:
+            raise ValueError(
+                "serving needs a tokenizer, and this checkpoint has none: pass one with "
+                "--tokenizer FOLDER_OR_NAME (tokenizer= in Python)"
+            )
+        self.generator, self.tokenizer, self.name = generator, generator.tokenizer, name
+        self.context, self.created = generator.config.max_positions, int(time.time())
+        self._special = {
+            self.tokenizer.token_id(text): text.encode() for text in self.tokenizer._added_texts()
+        }
+
+    def encode(self, prompts: list[Any], encode: Callable[[Any], list[int]]) -> list[list[int]]:
+        """An error says which of several prompts it concerns."""
+        encoded = []
+        for index, prompt in enumerate(prompts):
+            try:
+                encoded.append(encode(prompt))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"prompt {index}: {error}" if prompts[1:] else error) from None
+        return encoded
+
+    def open_budget(self, prompt_length: int, width: int) -> int:
+        """New tokens for a request that names no number.
+
+        Its worst case is reserved while it runs, so it takes only half of the KV memory.
+        """
+        pages = self.generator.stats().pages - prompt_length // PAGE_TOKENS
+        held = pages // (2 * width) * PAGE_TOKENS - prompt_length % PAGE_TOKENS
+        return max(1, min(held, self.context - prompt_length))
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, or the name of a special one."""
+        return self.tokenizer.piece(token) or self._special.get(token, b"")
+
+    def label(self, token: int) -> str:
+        """Parts of characters are escaped, so that different tokens keep different labels."""
+        piece = self.piece(token)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        """A whole text's, from its start."""
+        pieces = [self.piece(token) for token in tokens]
+        if self.tokenizer.drops_first_space:
+            first = next((i for i, token in enumerate(tokens) if self.tokenizer.piece(token)), 0)
+            pieces[first] = pieces[first].removeprefix(b" ")
+        return pieces

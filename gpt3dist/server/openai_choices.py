@@ -1,0 +1,90 @@
+"""The entries of an OpenAI reply's `choices`, whole or a chunk at a time."""
+
+from typing import Any
+
+from gpt3dist.generation.records import Alternatives, Chunk, Completion, Score
+from gpt3dist.server.model import ServedModel
+from gpt3dist.text import Detokenizer
+
+Json = dict[str, Any]
+Part = Chunk | Completion
+
+_REASONS = {None: None, "eos": "stop", "stop": "stop", "length": "length"}
+
+
+def _choice(index: int, part: Part, content: Json, logprobs: Json | None) -> Json:
+    reason = _REASONS[part.finish_reason]
+    choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+    return choice if part.score is None else choice | {"score": part.score}
+
+
+def _entries(part: Part | Score, tokens: list[int]) -> list[tuple[int, float, Alternatives]]:
+    alternatives = part.top_logprobs or [[]] * len(tokens)
+    return list(zip(tokens, part.logprobs or (), alternatives, strict=True))
+
+
+class ChatChoice:
+    def __init__(self, model: ServedModel, index: int, key: str) -> None:
+        self._model, self._index, self._key = model, index, key
+        self._role = {"role": "assistant"}  # said once
+
+    def add(self, part: Part) -> Json:
+        message, self._role = {**self._role, "content": part.text}, {}
+        logprobs = None
+        if part.logprobs is not None:
+            content = [
+                self._token(token, logprob) | {"top_logprobs": [self._token(*x) for x in others]}
+                for token, logprob, others in _entries(part, part.tokens)
+            ]
+            logprobs = {"content": content}
+        return _choice(self._index, part, {self._key: message}, logprobs)
+
+    def _token(self, token: int, logprob: float) -> Json:
+        model = self._model
+        return {"token": model.label(token), "logprob": logprob, "bytes": [*model.piece(token)]}
+
+
+class TextChoice:
+    """With `echo`, the first part begins with the prompt, whose `score` gives its logprobs."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        index: int,
+        prompt: list[int],
+        text: str | None,
+        echo: bool,
+        score: Score | None,
+    ) -> None:
+        self._model, self._index, self._prompt, self._score = model, index, prompt, score
+        if text is None:  # a character that the ids leave unfinished goes with the continuation
+            text = "".join(map(Detokenizer(model.tokenizer, ()).push, prompt))
+        self._echo = text if echo else ""
+        self._offset = 0 if score else len(text)  # OpenAI counts from the prompt's start
+        self._decoder = Detokenizer(model.tokenizer, () if score else prompt)
+
+    def add(self, part: Part) -> Json:
+        logprobs = None
+        if part.logprobs is not None:
+            logprobs = Json(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+            if self._score:
+                self._record(logprobs, self._prompt[0], None, [])
+                for entry in _entries(self._score, self._prompt[1:]):
+                    self._record(logprobs, *entry)
+                self._score, self._offset = None, len(self._echo)
+            for entry in _entries(part, part.tokens):
+                self._record(logprobs, *entry)
+        text, self._echo = self._echo + part.text, ""
+        return _choice(self._index, part, {"text": text}, logprobs)
+
+    def _record(self, lists: Json, token: int, logprob: float | None, others: Alternatives) -> None:
+        label, top = self._model.label, None
+        if logprob is not None:
+            top = Json()
+            for other, value in (*others, (token, logprob)):
+                top.setdefault(label(other), value)
+        lists["tokens"].append(label(token))
+        lists["token_logprobs"].append(logprob)
+        lists["top_logprobs"].append(top)
+        lists["text_offset"].append(self._offset)
+        self._offset += len(self._decoder.push(token))

@@ -1,0 +1,97 @@
+"""Listening, draining and stopping."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+import time
+from typing import Any
+
+from aiohttp import web
+
+from gpt3dist.errors import EngineError
+from gpt3dist.generation.options import integer
+from gpt3dist.generator import Generator
+from gpt3dist.server.app import SERVICE, create_app
+from gpt3dist.server.service import Service
+
+_log = logging.getLogger(__package__)
+_POLL_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 0.5  # for replies that are already on their way
+_BACKLOG = 1024
+
+
+def listen(host: str = "127.0.0.1", port: int = 5000) -> socket.socket:
+    """Take the port now, to serve on it later. Port 0 is any free one."""
+    integer(0, 65535).check("port", port)
+    try:
+        # IPv4 where a name has both: every client that is given "localhost" tries it.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise OSError(
+            f"cannot listen on {host} port {port}: {reason}; choose another --host or --port"
+        ) from None
+
+
+def serve(
+    generator: Generator,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 5000,
+    api_key: str | None = None,
+    listener: socket.socket | None = None,
+    **app_options: Any,
+) -> None:
+    """Serve until SIGTERM or Ctrl-C, then let requests finish; a second signal ends them.
+
+    Raises EngineError if the engine stops. `listener`, from `listen`, takes the place of `port`.
+    `app_options` are `name`, `limits` and `log_prompts`, as in `create_app`.
+    """
+    with listener or listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        local = ipaddress.ip_address(address).is_loopback
+        if not local and api_key is None:
+            _log.warning("there is no API key, so anyone who can reach this port can use it")
+        app_options |= {"api_key": api_key, "host_names": {"localhost", host} if local else None}
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        asyncio.run(_run(generator, listener, url, app_options))
+    if generator.error:
+        raise EngineError(str(generator.error))
+
+
+async def _run(
+    generator: Generator, listener: socket.socket, url: str, app_options: dict[str, Any]
+) -> None:
+    signals: list[int] = []
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+    app = create_app(generator, **app_options)
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_SECONDS
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        _log.info("serving %s on %s", app[SERVICE].model.name, url)
+        while not (signals or generator.error):
+            await asyncio.sleep(_POLL_SECONDS)
+        await _drain(app[SERVICE], signals)
+    finally:
+        await runner.cleanup()
+
+
+async def _drain(service: Service, signals: list[int]) -> None:
+    """The port stays open, so that /health and new requests are told why they are refused."""
+    service.draining = True
+    deadline = time.monotonic() + service.limits.drain_seconds
+    if signals and service.sequences:
+        _log.info("finishing %d sequence(s); signal again to stop at once", service.sequences)
+    while service.sequences and len(signals) < 2 and time.monotonic() < deadline:
+        if service.model.generator.error:
+            return
+        await asyncio.sleep(_POLL_SECONDS)

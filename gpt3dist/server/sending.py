@@ -1,0 +1,44 @@
+"""Writing replies to clients that may have stopped reading."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from gpt3dist.server.errors import as_refusal
+from gpt3dist.server.openai import event
+
+_SLICE_BYTES = 1 << 16  # each must be taken in time, so a slow reader differs from a stalled one
+
+
+async def send_json(request: web.Request, data: bytes, patience: float) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response.content_length = len(data)
+    await response.prepare(request)
+    await _write(response, data, patience)
+    return response
+
+
+async def send_events(
+    request: web.Request, events: AsyncIterator[str], patience: float
+) -> web.StreamResponse:
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
+    await response.prepare(request)
+    try:
+        async for text in events:
+            await _write(response, text.encode(), patience)
+    except ConnectionError:
+        raise
+    except Exception as error:  # the status has been sent
+        await _write(response, event(as_refusal(error).body(request)).encode(), patience)
+    return response
+
+
+async def _write(response: web.StreamResponse, data: bytes, patience: float) -> None:
+    try:
+        for start in range(0, len(data), _SLICE_BYTES):
+            async with asyncio.timeout(patience):
+                await response.write(data[start : start + _SLICE_BYTES])
+    except TimeoutError:
+        raise ConnectionAbortedError("the client has stopped reading") from None

@@ -1,0 +1,97 @@
+"""A generation request from its body to its reply."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from aiohttp import web
+
+from gpt3dist.server.call import Call, Work
+from gpt3dist.server.errors import Refusal
+from gpt3dist.server.guards import read_object
+from gpt3dist.server.job import Doorbell, Job
+from gpt3dist.server.limits import Limits
+from gpt3dist.server.metrics import Metrics
+from gpt3dist.server.model import ServedModel
+from gpt3dist.server.openai import OpenAICall
+from gpt3dist.server.sending import send_events, send_json
+
+Parse = Callable[[ServedModel, dict[str, Any]], Call]
+
+_log = logging.getLogger(__package__)
+_CONSTRAINTS = {"choices", "regex", "json_schema"}
+
+
+class Service:
+    def __init__(self, model: ServedModel, limits: Limits, log_prompts: bool) -> None:
+        self.model, self.limits, self._log_prompts = model, limits, log_prompts
+        self.sequences = 0  # of the requests under way
+        self.draining = False
+        self.metrics = Metrics(model.generator)
+        self.metrics.sequences.set_function(lambda: self.sequences)
+        self._doorbell = Doorbell()
+        # Constraints can take seconds to compile, so plain requests never queue behind them.
+        self._workers = ThreadPoolExecutor(4, "gpt3dist-requests")
+        self._compilers = ThreadPoolExecutor(2, "gpt3dist-constraints")
+
+    def check_health(self) -> None:
+        if error := self.model.generator.error:
+            raise Refusal(503, f"the engine has stopped: {error}")
+        if self.draining:
+            raise Refusal(503, "the server is shutting down")
+
+    async def answer(self, parse: Parse, request: web.Request) -> web.StreamResponse:
+        self.check_health()
+        started, job = time.monotonic(), Job(self._doorbell)
+        with self._holding(1):  # before the body is read, so that uploads are bounded too
+            call = parse(self.model, await read_object(request, self.limits.stall_seconds))
+            self.limits.check_sequences(len(call.prompts), call.width)
+            if self._log_prompts and call.may_log:
+                _log.info("prompts: %r", call.prompts)
+            with self._holding(len(call.prompts) * call.width - 1):
+                try:
+                    return await self._run(request, call, job)
+                finally:
+                    job.cancel()
+                    self.metrics.generated_tokens.inc(job.generated)
+                    self.metrics.request_seconds.observe(time.monotonic() - started)
+                    if job.first_chunk_at:
+                        self.metrics.first_chunk_seconds.observe(job.first_chunk_at - started)
+
+    def close(self) -> None:
+        for pool in (self._workers, self._compilers):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self, request: web.Request, call: Call, job: Job) -> web.StreamResponse:
+        in_thread, patience = asyncio.get_running_loop().run_in_executor, self.limits.stall_seconds
+        pool = self._compilers if call.options.keys() & _CONSTRAINTS else self._workers
+        if isinstance(call, OpenAICall) and call.stream:
+            work = await in_thread(pool, self._submit, call, job, True)
+            return await send_events(request, call.events(work, job), patience)
+        work = await in_thread(pool, self._submit, call, job, False)
+        results = await job.scores(), await job.completions()
+        reply = await in_thread(self._workers, lambda: json.dumps(call.reply(work, *results)))
+        return await send_json(request, reply.encode(), patience)
+
+    def _submit(self, call: Call, job: Job, stream: bool) -> Work:
+        work = call.prepare()
+        self.limits.check_reply(work.reply_tokens(self.model.context))
+        job.submit(self.model.generator, work, stream)
+        self.metrics.prompt_tokens.inc(sum(map(len, work.prompts)))
+        return work
+
+    @contextmanager
+    def _holding(self, sequences: int) -> Iterator[None]:
+        if self.sequences + sequences > (most := self.limits.max_queue):
+            message = f"the queue of {most} sequences has no room; try again shortly"
+            raise Refusal(429, message, {"Retry-After": "1"})
+        self.sequences += sequences
+        try:
+            yield
+        finally:
+            self.sequences -= sequences

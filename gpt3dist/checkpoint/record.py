@@ -77,4 +77,5 @@ def _blocks(tensor: Stored) -> Iterator[np.ndarray]:
     for first in range(0, tensor.shape[0], rows):
         block = tensor[(slice(first, first + rows),)].detach().cpu()
         block = block.T if block.ndim == 2 and block.stride(0) == 1 else block
-        yield block.contiguous().flatten().view(torch.uint8).numpy()
+        # numpy copies on this thread alone, where torch would take cores from the engine.
+        yield np.ascontiguousarray(block.view(getattr(torch, f"int{8 * block.itemsize}")).numpy())

@@ -57,7 +57,7 @@ def generate(
 def _lines() -> Iterator[str]:
     # Unbuffered underneath: a thread left waiting in a buffered reader aborts Python's exit.
     source = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if sys.stdin else io.BytesIO()
-    text = io.TextIOWrapper(source, encoding="utf-8-sig")  # type: ignore[type-var]
+    text = io.TextIOWrapper(source, encoding="utf-8-sig")
     try:
         yield from _prompts(text)
     except UnicodeDecodeError:

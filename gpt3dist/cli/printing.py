@@ -68,7 +68,7 @@ class Printer:
         try:
             for prompt in prompts:
                 try:
-                    ahead.put(*self._start([prompt]))  # type: ignore[arg-type]
+                    ahead.put(self._start([prompt])[0])
                 except ValueError as error:
                     raise ValueError(f"prompt {number}: {error}") from None
                 number += 1

@@ -87,11 +87,10 @@ def _room(settings: Settings, ranks: list[dict[str, int]], memory: int | None) -
 def _exchanged(settings: Settings, config: GPT3Config) -> dict[str, int]:
     """Payloads. A sum follows the embedding, and the attention and MLP of each layer."""
     split, hidden = settings.tp > 1, config.hidden_size
-    sums = (2 * config.num_layers + 1) * split
-    each = hidden * (_EXACT_SUM if settings.backend == "native" else _FLOAT)
+    in_layers, each = 2 * config.num_layers, _EXACT_SUM if settings.backend == "native" else _FLOAT
     return {
-        "sums": sums,
-        "sum_bytes": sums * each,
+        "sums": (in_layers + 1) * split,
+        "sum_bytes": (in_layers * each + _FLOAT) * hidden * split,
         "stage_bytes": (settings.pp - 1) * settings.tp * hidden * _FLOAT,
         "logit_bytes": config.vocab_size * _FLOAT * split,
     }
@@ -144,7 +143,9 @@ def _table(ranks: list[dict[str, int]]) -> list[str]:
         *counts, weights, kv = ranks[index].values()
         return (*map(str, counts), size_text(weights), f"{kv:,} bytes")
 
-    rows = [("ranks", "layers", "heads", "KV heads", "weights", "KV a token")]
+    rows: list[tuple[str, ...]] = [
+        ("ranks", "layers", "heads", "KV heads", "weights", "KV a token")
+    ]
     for alike, group in itertools.groupby(range(len(ranks)), cells):
         first, *others = group
         rows.append((f"{first}-{others[-1]}" if others else str(first), *alike))

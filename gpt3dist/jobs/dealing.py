@@ -31,7 +31,8 @@ class Dealer:
         oldest, held = row.number if row else 0, 0
         while row or sizes:
             hands: dict[int, list[Row]] = {}
-            while row and len(sizes) < _MOST_HELD and held < _MOST_BYTES:
+            hungry = min(loads.values()) <= (_BATCHES_AHEAD - 0.5) * batch  # so hands are large
+            while hungry and row and len(sizes) < _MOST_HELD and held < _MOST_BYTES:
                 index = min(loads, key=loads.__getitem__)
                 if loads[index] >= _BATCHES_AHEAD * batch:
                     break

@@ -9,6 +9,8 @@ from gpt3dist.generator import Generator
 from gpt3dist.jobs.source import Row
 from gpt3dist.jobs.task import Answer, Started, Task
 
+_ROWS_A_CALL = 128
+
 # Called from any thread, with answers or with the error that ended the replica.
 Deliver = Callable[[list[Answer] | Exception], None]
 
@@ -26,15 +28,15 @@ class LocalReplica:
 
     def __init__(self, generator: Generator, task: Task, deliver: Deliver) -> None:
         self._generator, self._task, self._deliver = generator, task, deliver
-        self._events: queue.SimpleQueue[Row | int] = queue.SimpleQueue()  # new, or finished
+        self._events: queue.SimpleQueue[list[Row] | int] = queue.SimpleQueue()  # new, or finished
         self._running: dict[int, Started] = {}
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="gpt3dist-job", daemon=True)
         self._thread.start()
 
     def send(self, rows: list[Row]) -> None:
-        for row in rows:
-            self._events.put(row)
+        for first in range(0, len(rows), _ROWS_A_CALL):
+            self._events.put(rows[first : first + _ROWS_A_CALL])
 
     def close(self) -> None:
         self._closed = True
@@ -45,8 +47,9 @@ class LocalReplica:
         answers: list[Answer] = []
         try:
             while (event := self._events.get()) != -1 and not self._closed:
-                if isinstance(event, Row):
-                    self._start(event)
+                if isinstance(event, list):
+                    for started in self._task.start(self._generator, event):
+                        self._watch(started)
                 else:
                     answers.append(self._task.finish(self._generator, self._running.pop(event)))
                 if answers and self._events.empty():
@@ -58,7 +61,7 @@ class LocalReplica:
         for started in self._running.values():
             started.future.cancel()
 
-    def _start(self, row: Row) -> None:
-        started = self._running[row.number] = self._task.start(self._generator, row)
-        number, events = row.number, self._events
+    def _watch(self, started: Started) -> None:
+        number, events = started.row.number, self._events
+        self._running[number] = started
         started.future.add_done_callback(lambda _: events.put(number))

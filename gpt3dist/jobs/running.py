@@ -15,11 +15,13 @@ from gpt3dist.generation.options import check_options, integer
 from gpt3dist.generator import Generator, StrPath
 from gpt3dist.jobs.dealing import Dealer
 from gpt3dist.jobs.identity import ModelIdentity, describe_task, task_change
+from gpt3dist.jobs.launched import LaunchedReplica, join_launch, serve_rows
 from gpt3dist.jobs.output import START_AGAIN, Output
 from gpt3dist.jobs.processes import ProcessReplica, share_of
 from gpt3dist.jobs.replica import LocalReplica
 from gpt3dist.jobs.source import Source
 from gpt3dist.jobs.task import Answer, Task
+from gpt3dist.runtime.launcher import launched_rank, launched_ranks
 from gpt3dist.runtime.settings import MAX_RANKS, Settings
 
 _WRITE_SECONDS = 0.5  # each write costs an fsync
@@ -61,8 +63,8 @@ def run_job(
     engine["model"] = model
     with ExitStack() as stack:
         generator = model if isinstance(model, Generator) else None
-        if not generator and os.environ.get("RANK", "0") != "0":  # it touches no file
-            generator = stack.enter_context(Generator(**engine))
+        if not generator and launched_rank():  # it touches no file
+            serve_rows(engine, dp)
         source = Source(Path(input).expanduser(), format)
         task = Task(source.format, options, score)
         job = describe_task(source, task)
@@ -70,7 +72,13 @@ def run_job(
         _refuse(out, out.saved and task_change(out.saved, job))
 
         dealer = Dealer()
-        for index in range(1, dp if out.rows < source.count else 1):
+        if not generator and launched_ranks() > 1:
+            generator, hub = join_launch(engine, dp)
+            stack.enter_context(generator)
+            for index in range(1, dp):
+                rank = index * generator.settings.ranks
+                dealer.replicas[index] = LaunchedReplica(hub, rank, task, dealer.inbox(index))
+        for index in range(1, dp if not generator and out.rows < source.count else 1):
             replica = ProcessReplica(engine, index, dp, task, dealer.inbox(index))
             dealer.replicas[index] = stack.enter_context(closing(replica))
         generator = generator or stack.enter_context(Generator(**share_of(engine, 0, dp)))
@@ -84,7 +92,7 @@ def run_job(
             out.resume()
         writer = _Writer(out, source, job, None if out.saved else identity.describe())
         rows = itertools.islice(source.rows(), out.rows, None)
-        runs = dealer.answers(rows, generator._engine.leader.capacity.batch, _WRITE_SECONDS)
+        runs = dealer.answers(rows, generator._engine.member.capacity.batch, _WRITE_SECONDS)
         return writer.run(runs, stack.enter_context(_bar(progress, out.rows, source.count)))
 
 

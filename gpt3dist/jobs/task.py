@@ -43,22 +43,31 @@ class Task:
     options: Mapping[str, Any]  # checked
     score: bool
 
-    def start(self, generator: Generator, row: Row) -> Started:
-        head = f'{{"id": {row.line}'
-        try:
-            fields = self._fields(row)
-            prompt, own = fields.pop("prompt", None), fields.pop("options", None)
-            taken = [name for name in ("completions", "error") if fields.pop(name, None)]
-            head = _head({"id": row.line} | fields)
-            if taken:
-                raise ValueError(f'the field "{taken[0]}" is needed for the output; rename it')
-            if not isinstance(prompt, str | list):
-                raise ValueError('the row needs a "prompt": a string, token ids or chat messages')
-            [future] = generator.submit([prompt], **self._options(own, row))
-        except (ValueError, TypeError) as error:
-            future = Future()
-            future.set_exception(error)
-        return Started(row, head, future)
+    def start(self, generator: Generator, rows: list[Row]) -> list[Started]:
+        """Rows that have the job's own options go in one call, which is much cheaper."""
+        common = {**self.options, "score": self.score}
+        started, alike = [], []
+        for row in rows:
+            head = f'{{"id": {row.line}'
+            try:
+                fields = self._fields(row)
+                prompt, own = fields.pop("prompt", None), fields.pop("options", None)
+                taken = [name for name in ("completions", "error") if fields.pop(name, None)]
+                head = _head({"id": row.line} | fields) if fields else head
+                if taken:
+                    raise ValueError(f'the field "{taken[0]}" is needed for the output; rename it')
+                if not isinstance(prompt, str | list):
+                    raise ValueError('the row needs a "prompt": a string, token ids or messages')
+                options = _seeded(common if own is None else _overridden(common, own), row)
+            except (ValueError, TypeError) as error:
+                started.append(Started(row, head, _failed(error)))
+                continue
+            if options is common:
+                alike.append((row, head, prompt))
+            else:
+                started.append(Started(row, head, *_submit(generator, [prompt], options)))
+        futures = _submit(generator, [prompt for *_, prompt in alike], common) if alike else []
+        return started + [Started(*x[:2], f) for x, f in zip(alike, futures, strict=True)]
 
     def finish(self, generator: Generator, started: Started) -> Answer:
         """Raises what is not the row's own fault, so that a later run tries the row again."""
@@ -93,13 +102,28 @@ class Task:
             raise ValueError('the row must be a JSON object such as {"prompt": "..."}')
         return fields
 
-    def _options(self, own: Any, row: Row) -> dict[str, Any]:
-        options = {**self.options, "score": self.score}
-        if own is not None:
-            options = _overridden(options, own)
-        if not options["score"] and options.get("seed") is None:
-            options["seed"] = row.number  # repeatable, and different for copies of a prompt
-        return options
+
+def _submit(
+    generator: Generator, prompts: list[Any], options: dict[str, Any]
+) -> list[Future[list[Any]]]:
+    try:
+        return generator.submit(prompts, **options)
+    except (ValueError, TypeError) as error:
+        if len(prompts) == 1:
+            return [_failed(error)]
+    return [_submit(generator, [prompt], options)[0] for prompt in prompts]
+
+
+def _failed(error: Exception) -> Future[list[Any]]:
+    future: Future[list[Any]] = Future()
+    future.set_exception(error.with_traceback(None))
+    return future
+
+
+def _seeded(options: dict[str, Any], row: Row) -> dict[str, Any]:
+    """The row's number makes draws repeatable, and different for copies of a prompt."""
+    draws = not (options["score"] or options.get("beam_width") or options.get("temperature") == 0)
+    return options | {"seed": row.number} if draws and options.get("seed") is None else options
 
 
 def _head(fields: dict[str, Any]) -> str:

@@ -1,0 +1,59 @@
+"""Replicas under torchrun: each run of tp * pp ranks is one, and rank 0 deals them the rows."""
+
+import pickle
+import threading
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from gpt3dist.errors import EngineError
+from gpt3dist.generator import Generator
+from gpt3dist.jobs.replica import Deliver, LocalReplica
+from gpt3dist.jobs.source import Row
+from gpt3dist.jobs.task import Task
+
+if TYPE_CHECKING:
+    from gpt3dist.runtime.hub import Hub
+
+
+def join_launch(engine: dict[str, Any], dp: int) -> tuple[Generator, "Hub"]:
+    """Returns on the first rank of each replica."""
+    from gpt3dist.runtime import torchrun
+
+    with torchrun.replicated(dp):
+        return Generator(**engine), torchrun.joined_hub()
+
+
+def serve_rows(engine: dict[str, Any], dp: int) -> NoReturn:
+    """The life of every rank but 0. The process exits when the job ends, however it ends."""
+    generator, hub = join_launch(engine, dp)
+
+    def deliver(message: Any) -> None:
+        if isinstance(message, Exception):
+            hub.blame(message)
+        else:
+            hub.tell(pickle.dumps(message))
+
+    replica = LocalReplica(generator, pickle.loads(hub.hear(0)), deliver)
+    while True:
+        replica.send(pickle.loads(hub.hear(0)))
+
+
+class LaunchedReplica:
+    """The replica whose first rank is `rank`, as rank 0 sees it."""
+
+    def __init__(self, hub: "Hub", rank: int, task: Task, deliver: Deliver) -> None:
+        self._hub, self._rank, self._deliver = hub, rank, deliver
+        hub.tell(pickle.dumps(task), rank)
+        threading.Thread(target=self._listen, name="gpt3dist-replica", daemon=True).start()
+
+    def send(self, rows: list[Row]) -> None:
+        self._hub.tell(pickle.dumps(rows), self._rank)
+
+    def close(self) -> None:
+        """It ends with rank 0's Generator."""
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._deliver(pickle.loads(self._hub.hear(self._rank)))
+        except Exception as error:
+            self._deliver(EngineError(str(error)))

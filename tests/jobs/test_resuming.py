@@ -1,0 +1,137 @@
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from jobs.sample_files import mixed_rows, read_rows, write_rows
+from safetensors.torch import load_file, save_file
+
+import gpt3dist
+from gpt3dist import Generator, run_job
+from gpt3dist.checkpoint import Checkpoint
+from gpt3dist.jobs.output import Output
+from gpt3dist.ops.native.library import ISA_VARIABLE, instruction_sets
+
+
+class Job:
+    def __init__(self, folder, model):
+        self.input, self.model = write_rows(folder / "in.jsonl", mixed_rows(20)), model
+        self.out, self.record = folder / "out", folder / "out.job"
+
+    def run(self, **changes):
+        arguments = {"model": self.model, "max_new_tokens": 5} | changes
+        return run_job(self.input, self.out, **arguments)
+
+    def refused(self, cause, **changes):
+        before = [path.exists() and path.read_bytes() for path in (self.out, self.record)]
+        with pytest.raises(ValueError, match=cause):
+            self.run(**changes)
+        assert before == [path.exists() and path.read_bytes() for path in (self.out, self.record)]
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    return Job(tmp_path, tiny)
+
+
+def test_it_resumes_from_any_byte(job):
+    job.run()
+    whole, record = job.out.read_bytes(), job.record.read_bytes()
+    header, choose = record.index(b"\n") + 1, random.Random(0)
+    for cut in [0, 1, len(whole) - 1, len(whole), *choose.sample(range(len(whole)), 12)]:
+        begun = len(whole[:cut].splitlines())  # their marks were written first
+        kept = choose.randint(header + 10 * begun if cut else 0, len(record))
+        job.out.write_bytes(whole[:cut])
+        job.record.write_bytes(record[:kept])
+        summary = job.run()
+        assert (job.out.read_bytes(), job.record.read_bytes()) == (whole, record)
+        assert (summary.rows, summary.failed, summary.resumed) == (20, 2, whole[:cut].count(b"\n"))
+
+
+def test_it_repairs_the_hole_left_by_a_power_cut(job):
+    job.run()
+    whole = job.out.read_bytes()
+    job.out.write_bytes(whole[:700] + bytes(512) + whole[1212:])
+    job.run()
+    assert job.out.read_bytes() == whole
+
+
+def test_it_refuses_a_changed_job(job, monkeypatch):
+    job.run()
+    job.refused(r"max_new_tokens 5 \(now 6\).*--overwrite", max_new_tokens=6)
+    job.refused(r"seed unset \(now 1\)", seed=1)
+    for change in ({"dtype": "bfloat16"}, {"quantize": "int8"}, {"backend": "torch"}):
+        job.refused(f"started with.* {next(iter(change))} ", model="random:tiny", **change)
+    if len(instruction_sets()) > 1:
+        with monkeypatch.context() as patch:
+            patch.setenv(ISA_VARIABLE, next(iter(instruction_sets())))
+            job.refused("instruction set", model="random:tiny", device="cpu")
+    write_rows(job.input, mixed_rows(21))
+    job.refused("different input")
+    assert job.run(overwrite=True).rows == len(read_rows(job.out)) == 21
+
+
+def test_one_changed_weight_is_noticed_and_a_moved_model_is_not(tmp_path, monkeypatch):
+    gpt3dist.convert("random:tiny", tmp_path / "model")
+    job = Job(tmp_path, tmp_path / "model")
+    job.run()
+    assert job.run(model=shutil.copytree(job.model, tmp_path / "copy")).resumed == 20
+    with monkeypatch.context() as patch:
+        patch.delattr(Checkpoint, "fingerprint")  # untouched files are not read again
+        assert job.run().resumed == 20
+    [file] = job.model.glob("*.safetensors")
+    before, tensors = file.stat(), {name: x.clone() for name, x in load_file(file).items()}
+    max(tensors.values(), key=lambda x: x.numel())[3, 40] += 0.01
+    save_file(tensors, file, {"format": "pt"})
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    job.refused("different model")
+
+
+def test_a_nan_in_the_weights_is_an_error(tmp_path):
+    gpt3dist.convert("random:tiny", tmp_path / "model")
+    [file] = (tmp_path / "model").glob("*.safetensors")
+    save_file({name: x * float("nan") for name, x in load_file(file).items()}, file)
+    job = Job(tmp_path, tmp_path / "model")
+    assert job.run().failed == 20
+    assert "NaN" in read_rows(job.out)[0]["error"]
+
+
+def test_it_leaves_other_files_alone(job):
+    job.out.write_text("my notes\n")
+    job.refused("--overwrite")
+    job.out.unlink()
+    job.record.write_text("more notes\n")
+    job.refused("not a job's record")
+    job.run(overwrite=True)
+    whole = job.out.read_bytes()
+    for edited in (whole.replace(b"r3", b"r4"), whole + b'{"id": 1}\n', b"my notes"):
+        job.out.write_bytes(edited)
+        job.refused("is not what the job wrote")
+    job.record.write_bytes(job.record.read_bytes().replace(b": 1,", b": 2,", 1))
+    job.refused("format 2.*upgrade")
+    with pytest.raises(ValueError, match="is the input"):
+        run_job(job.input, job.input, job.model, overwrite=True)
+
+
+def test_an_output_is_not_shared(job):
+    with Output(job.out, overwrite=False):
+        job.refused("another job", overwrite=True)
+
+
+def test_a_job_that_cannot_start_changes_nothing(job):
+    job.refused("beam_width", n=3, beam_width=2)
+    job.run()
+    job.refused("no preset", model="random:nothing", overwrite=True)
+
+
+def test_version_1_resumes(tmp_path, monkeypatch):
+    """The stored job was cut off in its third line."""
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv(ISA_VARIABLE, next(iter(instruction_sets())))
+    stored = (tmp_path / "out.jsonl").read_bytes()
+    with Generator("random:tiny", device="cpu") as generator:
+        summary = run_job(tmp_path / "in.txt", tmp_path / "out.jsonl", generator, max_new_tokens=3)
+    assert (summary.rows, summary.resumed) == (4, 2)
+    assert (tmp_path / "out.jsonl").read_bytes().startswith(stored)
+    assert [row["id"] for row in read_rows(tmp_path / "out.jsonl")] == [1, 2, 3, 4]

@@ -1,0 +1,137 @@
+import dataclasses
+import gzip
+import json
+
+import pytest
+from jobs.sample_files import read_rows, write_rows
+
+from gpt3dist import Generator, run_job
+from gpt3dist.jobs.source import MAX_ROW_CHARACTERS
+
+
+@pytest.fixture
+def run(tiny, tmp_path):
+    def run(rows, name="in.jsonl", generator=tiny, **options):
+        source, out = tmp_path / name, tmp_path / "out"
+        source.write_bytes(rows) if isinstance(rows, bytes) else write_rows(source, rows)
+        run_job(source, out, generator, overwrite=True, **{"max_new_tokens": 5} | options)
+        return read_rows(out)
+
+    return run
+
+
+def as_json(results, **changes):
+    return json.loads(json.dumps([dataclasses.asdict(x) | changes for x in results]))
+
+
+def test_bad_rows_become_error_rows_and_the_rest_match_the_api(run, tiny):
+    rows = [{"prompt": f"row {i}"} for i in range(100)]
+    rows[16], rows[41] = {"id": "long", "prompt": "x" * 9000}, "{not JSON"
+    out = run(rows, seed=3, logprobs=True)
+    errors = {row["id"]: row["error"] for row in out if "error" in row}
+    assert errors.keys() == {"long", 42} and len(out) == 100
+    assert errors["long"].startswith("line 17: the prompt has")
+    assert errors[42].startswith("line 42: the row is not JSON")
+    for i in (0, 17, 99):
+        alone = tiny.generate(f"row {i}", seed=3, logprobs=True, max_new_tokens=5)
+        assert out[i] == {"id": i + 1, "completions": as_json(alone, index=i)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "own", "meant"),
+    [
+        ({"top_p": 0.5, "temperature": 2}, {"beam_width": 8}, {"beam_width": 8}),
+        ({"beam_width": 2, "length_penalty": 2}, {"top_k": 3}, {"top_k": 3, "seed": 0}),
+        ({"beam_width": 2}, {"temperature": 0}, {"temperature": 0}),
+        ({"beam_width": 2, "early_stopping": True}, {"beam_width": None}, {"seed": 0}),
+        ({"beam_width": 2}, {"n": 2}, {"beam_width": 2, "n": 2}),
+        ({"choices": ["a"], "seed": 1}, {"regex": "b+"}, {"regex": "b+", "seed": 1}),
+    ],
+)
+def test_a_row_inherits_only_what_fits_it(run, tiny, flags, own, meant):
+    out = run([{"prompt": "a", "options": own}, {"prompt": "b"}], **flags)
+    assert out[0]["completions"] == as_json(tiny.generate("a", max_new_tokens=5, **meant))
+    plain = tiny.generate("b", max_new_tokens=5, **{"seed": 1} | flags)
+    assert out[1]["completions"] == as_json(plain, index=1)
+
+
+def test_scoring(run, tiny):
+    expected = as_json(tiny.score("hello"))
+    assert run([{"prompt": "hello", "options": {"score": True}}])[0]["completions"] == expected
+    assert run([{"prompt": "hello"}], score=True, max_new_tokens=None)[0]["completions"] == expected
+
+
+def test_copies_of_a_prompt_differ_without_a_seed(run):
+    out = run([{"prompt": "a"}] * 5, temperature=5)
+    assert len({tuple(row["completions"][0]["tokens"]) for row in out}) == 5
+
+
+def test_other_fields_pass_through(run):
+    extras = {"id": [1, None], "n": 10**30, "text": "\u2028\x85\x1b[2J\ud800é", "deep": {"a": 1.5}}
+    [row] = run([{"prompt": [1, 2, 3], "error": None} | extras])
+    assert row.pop("completions") and row == extras
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (b"[1]", "JSON object"),
+        (b'{"prompt": 5}', 'needs a "prompt"'),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"prompt": "a", "x": NaN}', "NaN"),
+        (b'{"prompt": "a", "error": "old"}', "rename"),
+        (b'{"prompt": "a", "options": 1}', '"options" must be'),
+        (b'{"prompt": "a", "options": {"top_q": 1}}', "unknown option 'top_q'"),
+        (b'{"prompt": "a", "options": {"beam_width": 2, "top_k": 2}}', "top_k does not apply"),
+        (b"[" * 100_000, "nested"),
+        (b"x" * (2 * MAX_ROW_CHARACTERS + 5), "over the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_names_its_cause(run, row, cause):
+    before, bad, after = run(b'{"prompt": "a"}\n\n' + row + b'\n{"prompt": "b"}')
+    assert bad["error"].startswith("line 3: ") and cause in bad["error"]
+    assert before["completions"] and after["completions"] and after["id"] == 4
+
+
+@pytest.mark.parametrize("lines", [["é one", "two"], ['{"prompt": "é one"}', '{"prompt": "two"}']])
+def test_files_as_people_save_them(run, tiny, lines):
+    expected = [x.tokens for x in tiny.generate(["é one", "two"], seed=1, max_new_tokens=5)]
+    for form in ("{}\n{}\n", "\ufeff{}\r\n{}\r\n", "{}\r{}", "\n{}\n \n\ufeff{}\n\n"):
+        out = run(form.format(*lines).encode(), name="prompts", seed=1)
+        assert [row["completions"][0]["tokens"] for row in out] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", gzip.compress(b"{}", mtime=0), "compressed"),
+        ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
+        ("a.txt", "hello".encode("utf-16"), "UTF-16"),
+        ("a.bin", bytes(64), "binary"),
+        ("a.csv", b"id,prompt\n1,a\n", "table"),
+        ("a.json", b'[{"prompt": "a"}]', "not JSON Lines"),
+        ("a", b'[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "not JSON Lines"),
+        ("a.jsonl", b'{"question": "a"}', "question"),
+        ("a.jsonl", b"plain words", "--format text"),
+    ],
+)
+def test_a_wrong_kind_of_file_is_named(run, tmp_path, name, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        run(content, name=name)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_an_empty_input_gives_an_empty_output(run):
+    assert run(b"") == []
+
+
+def test_a_small_kv_memory_only_slows_the_job(run):
+    rows = [{"prompt": f"row {i}", "options": {"beam_width": 2 + i % 2}} for i in range(30)]
+    roomy, outs = run(rows), []
+    rows.append({"prompt": "a", "options": {"beam_width": 500}})
+    for size in ("150KiB", "300KiB"):
+        with Generator("random:tiny", kv_memory=size, threads=1, device="cpu") as small:
+            outs.append(run(rows, generator=small))
+    assert outs[0] == outs[1] and outs[0][:30] == roomy
+    assert "raise kv_memory" in outs[0][30]["error"]

@@ -33,8 +33,12 @@ class BeamGroup(GrowingGroup):
         options = request.recipe.options
         assert options.beam_width is not None
         super().__init__(request, options.beam_width)
-        self._hypotheses = BeamHypotheses[tuple[_Beam, FinishReason]](
-            self.width, options.length_penalty, options.early_stopping, request.budget
+        # Under a constraint, beams that the length limit cuts short rank after all whole ones.
+        self._hypotheses, self._cut_short = (
+            BeamHypotheses[tuple[_Beam, FinishReason]](
+                self.width, options.length_penalty, options.early_stopping, request.budget
+            )
+            for _ in range(2)
         )
         # Enough that the beam stays full even if each beam's every end token is among the best.
         self._candidates = max(2, 1 + len(self.recipe.end_ids)) * self.width
@@ -104,13 +108,23 @@ class BeamGroup(GrowingGroup):
             if token in recipe.end_ids or tail is None or at_limit:
                 reason: FinishReason = "stop" if tail is None else "length"
                 if rank < width:
-                    ended = beam, "eos" if token in recipe.end_ids else reason
-                    self._hypotheses.add(ended, score, length)
+                    self._end(beam, "eos" if token in recipe.end_ids else reason)
                 continue
             if beam.constraint:
                 beam.constraint = beam.constraint.advance(token)
             running.append(beam)
         return running
+
+    def _end(self, beam: _Beam, reason: FinishReason) -> None:
+        kept, text = self._hypotheses, None
+        if beam.constraint:  # a grammar allows every spelling of a text; the best one stands for it
+            text = self._text(beam, reason)
+            kept = self._cut_short if reason == "length" else kept
+        kept.add((beam, reason), beam.score, len(beam.tokens), text)
+
+    def _text(self, beam: _Beam, reason: FinishReason) -> bytes:
+        piece = self.recipe.facts.need_tokenizer("a constraint").piece
+        return b"".join(map(piece, beam.tokens[:-1] if reason == "eos" else beam.tokens))
 
     def _stream(self) -> None:
         """Send the tokens that every possible winner begins with."""
@@ -124,7 +138,12 @@ class BeamGroup(GrowingGroup):
         self._output.update(first[:agreed])
 
     def _finish(self) -> None:
-        best = self._hypotheses.best(self.recipe.options.n)
+        n = self.recipe.options.n
+        best = self._hypotheses.best(n)
+        if self._cut_short:
+            whole = {self._text(*ended) for _, ended in best}
+            rest = [cut for cut in self._cut_short.best(n) if self._text(*cut[1]) not in whole]
+            best = (best + rest)[:n]
         if not best:
             raise no_token_error(NONE_LEFT)
         self.finished = True

@@ -1,6 +1,7 @@
 """The finished beams of one search, and the test for when no better one can come."""
 
 import heapq
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -22,14 +23,24 @@ class BeamHypotheses(Generic[T]):
         self.num_beams, self.length_penalty = num_beams, length_penalty
         self.early_stopping, self.max_length = early_stopping, max_length
         self._heap: list[tuple[float, int, T]] = []  # worst first; among equals, the latest
+        self._by_key: dict[Hashable, tuple[float, int, T]] = {}
         self._added = 0
 
     def __len__(self) -> int:
         return len(self._heap)
 
-    def add(self, hypothesis: T, sum_logprobs: float, length: int) -> None:
+    def add(self, hypothesis: T, sum_logprobs: float, length: int, key: Hashable = None) -> None:
+        """Of hypotheses that have the same `key`, only the best is kept."""
         self._added += 1
         entry = sum_logprobs / length**self.length_penalty, -self._added, hypothesis
+        if key is not None:
+            twin = self._by_key.get(key)
+            if twin and twin > entry:
+                return
+            self._by_key[key] = entry
+            if twin and twin >= self._heap[0]:  # else it has already been pushed out
+                self._heap.remove(twin)
+                heapq.heapify(self._heap)
         (heapq.heappush if len(self) < self.num_beams else heapq.heappushpop)(self._heap, entry)
 
     def is_done(self, best_sum_logprobs: float, length: int) -> bool:

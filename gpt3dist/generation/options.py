@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
@@ -197,6 +198,8 @@ def make_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Optio
     }
     if not inherited.get("temperature", 1) and checked.keys() & {"top_k", "top_p", "min_p"}:
         del inherited["temperature"]  # a filter asks for sampling, even from a greedy checkpoint
+    if "choices" in checked and "max_new_tokens" not in checked:
+        inherited["max_new_tokens"] = sys.maxsize  # a default must not cut a choice short
     try:
         options = Options(**check_options(inherited), **checked)
     except (TypeError, ValueError) as error:

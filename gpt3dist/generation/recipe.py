@@ -57,6 +57,9 @@ class Recipe:
         self.top_logprobs = min(options.top_logprobs, facts.vocab_size)
         self.stops = self._stop_strings()
         self.constraint = self._constraint()
+        self.max_new_tokens = options.max_new_tokens
+        if self.constraint and options.choices:  # no KV memory is set aside for more
+            self.max_new_tokens = min(self.max_new_tokens, self.constraint.longest)
         self._colon, self._newline = None, ints()
         if options.prevent_newline_after_colon:
             tokenizer = facts.need_tokenizer("prevent_newline_after_colon")

@@ -12,15 +12,22 @@ from gpt3dist.generation.stopping import TextStream
 from gpt3dist.text import Detokenizer
 
 
+def _announce_cancelled(future: Future[Any]) -> None:
+    """`concurrent.futures.wait` and `as_completed` see a cancellation only after this call."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()
+
+
 class Request:
     """The future stays pending until it has a result, so it can be cancelled at any time."""
 
     def __init__(self, prompt: array, recipe: Recipe, index: int, scoring: bool) -> None:
         self.prompt, self.recipe, self.index, self.scoring = prompt, recipe, index, scoring
         room = recipe.facts.max_positions - len(prompt)
-        self.budget = 0 if scoring else min(recipe.options.max_new_tokens, room)  # new tokens
+        self.budget = 0 if scoring else min(recipe.max_new_tokens, room)  # new tokens
         self.on_chunk: Callable[[Chunk], None] | None = None
         self.future: Future[list[Any]] = Future()
+        self.future.add_done_callback(_announce_cancelled)
         self._results: dict[int, Any] = {}
 
     def deliver(self, place: int, result: Any, of: int) -> None:

@@ -143,9 +143,11 @@ class SampleGroup(GrowingGroup):
             sample.tail = recipe.stops.advance(sample.tail, token)
             if sample.tail is None:
                 return "stop"
+        if len(sample.tokens) >= self.request.budget:
+            return "length"
         if sample.constraint:
             sample.constraint = sample.constraint.advance(token)
-        return "length" if len(sample.tokens) >= self.request.budget else None
+        return None
 
     def _keep_choices_distinct(self, step: Step, first_draw: int, rows: list[int]) -> None:
         """No more samples may take a token than there are choices behind it; the rest redraw."""

@@ -125,6 +125,8 @@ class Scheduler:
         while self._calls:
             call = self._calls[0]
             if not call.groups:
+                while len(call.requests) > 1 and call.requests[0].future.done():
+                    call.requests.popleft()  # a cancelled call's prompts need no groups
                 call.groups += _groups(call.requests.popleft(), capacity)
             group = call.groups[0]
             if not group.request.future.done():

@@ -22,6 +22,7 @@ class _Trie:
     tokens: NDArray[np.int32]  # [nodes] the token that leads to a node
     leaves: NDArray[np.int32]  # [nodes] the choices under it
     children: NDArray[np.int32]  # [nodes + 1] node i has children[i] up to children[i + 1]
+    depth: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,10 @@ class _Choices(Constraint):
     @property
     def count(self) -> int:
         return self.trie.leaves.item(self.node)
+
+    @property
+    def longest(self) -> int:
+        return self.trie.depth
 
     def capacity(self, token: int) -> int:
         child = self._child(token)
@@ -105,6 +110,7 @@ def _build(tokens: NDArray[np.int32], at: NDArray[np.int64], end: int, vocab_siz
         going = tokens[at] != end
         parents, at = (new.cumsum() - 1)[going], at[going] + 1
     counts = np.concatenate([np.ones(1, np.int32), *fanouts, np.zeros_like(labels[-1])])
-    trie = _Trie(np.concatenate(labels), np.concatenate(leaves), counts.cumsum(dtype=np.int32))
+    children = counts.cumsum(dtype=np.int32)
+    trie = _Trie(np.concatenate(labels), np.concatenate(leaves), children, len(fanouts))
     trie.tokens.flags.writeable = False
     return trie

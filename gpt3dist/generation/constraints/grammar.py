@@ -49,7 +49,9 @@ class _Grammar(Constraint):
             return self
         matcher = self.matcher.deep_copy()
         matcher.consume_token(token)
-        return _Grammar(matcher, self.option, self.vocabulary, self.ends)
+        state = _Grammar(matcher, self.option, self.vocabulary, self.ends)
+        state.mask()  # fails here, for one request, and not while a shared step is being planned
+        return state
 
     def mask(self) -> NDArray[np.int32]:
         return self._mask

@@ -17,22 +17,27 @@ class Constraint(ABC):
 
     @abstractmethod
     def advance(self, token: int) -> "Constraint":
-        """The state after `token`; a ValueError if it is not allowed."""
+        """The state after `token`.
+
+        A ValueError if it is not allowed, no token can follow it, or a grammar outgrows its limits.
+        """
 
     def allowed(self) -> NDArray[np.int32] | None:
         """The ids that may come next, ascending."""
         return None
 
     def mask(self) -> NDArray[np.int32] | None:
-        """[ceil(vocab_size / 32)]: id i may come next if bit i % 32 of word i // 32 is set.
-
-        A ValueError if a grammar has outgrown its limits or no token can continue it.
-        """
+        """[ceil(vocab_size / 32)]: id i may come next if bit i % 32 of word i // 32 is set."""
         return None
 
     @property
     def count(self) -> int:
         """The number of distinct choices that can still be reached."""
+        raise TypeError("Only choices can be counted")
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that any choice has, its end token included."""
         raise TypeError("Only choices can be counted")
 
     def capacity(self, token: int) -> int:

@@ -1,0 +1,108 @@
+"""What the tests of the generation loop share."""
+
+import functools
+import random
+import time
+import types
+
+import torch
+import transformers
+from conftest import TINY
+
+from gpt3dist import Generator
+from gpt3dist.generation import speculation
+from gpt3dist.generation.step import Step
+
+TINY_END = 256
+
+on_cpu = functools.partial(Generator, device="cpu")
+
+
+def tiny_with_pages(count):
+    with on_cpu(TINY, kv_memory=2**29) as roomy:
+        page_bytes = 2**29 // roomy.stats().pages
+    return on_cpu(TINY, kv_memory=count * page_bytes)
+
+
+def random_ids(count, seed=0, below=256):
+    return random.Random(seed).choices(range(below), k=count)
+
+
+def prose(generator, count):
+    """`count` ids of text that a model finds neither trivial nor absurd."""
+    rng = random.Random(0)
+    people = ["The keeper", "Her brother", "A stranger", "Nobody", "The harbour master"]
+    deeds = ["counted", "painted", "sold", "forgot", "mended", "watched"]
+    things = ["boats", "lamps", "nets", "letters", "gulls", "barrels"]
+    text = " ".join(
+        f"{rng.choice(people)} {rng.choice(deeds)} {rng.randint(2, 99)} {rng.choice(things)}."
+        for _ in range(count // 4 + 1)
+    )
+    return generator.tokenizer.encode(text)[:count]
+
+
+def idle(source):
+    """The stats of a Generator or Loop once its work has ended and the KV pool is whole."""
+    deadline = time.monotonic() + 60
+    while (stats := source.stats()).running or stats.pages_in_use:
+        assert time.monotonic() < deadline, stats
+        time.sleep(0.001)
+    return stats
+
+
+def content(completions):
+    """Everything but the prompt's place in its call."""
+    return [
+        (c.text, c.tokens, c.logprobs, c.top_logprobs, c.score, c.finish_reason)
+        for c in completions
+    ]
+
+
+def assert_joins(chunks, completion):
+    assert "".join(chunk.text for chunk in chunks) == completion.text
+    for field in ("tokens", "logprobs", "top_logprobs"):
+        joined = [item for chunk in chunks for item in getattr(chunk, field) or ()]
+        assert joined == (getattr(completion, field) or [])
+    reasons = [chunk.finish_reason for chunk in chunks]
+    assert reasons == [*[None] * (len(chunks) - 1), completion.finish_reason]
+    assert chunks[-1].score == completion.score
+
+
+def make_guessing_pay(monkeypatch):
+    """A clock on which every real step costs the same and drafts little, whatever the load."""
+    now, plan = [0.0], Step.plan
+
+    def timed_plan(step, draft=False):
+        now[0] += 0.01 if draft else 1
+        return plan(step, draft)
+
+    monkeypatch.setattr(Step, "plan", timed_plan)
+    monkeypatch.setattr(speculation, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+
+
+def oracle(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def their_logprobs(model, ids):
+    """[len(ids), vocabulary]"""
+    return model(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+def their_generate(model, ids, ends, **options):
+    """Each sequence's new tokens without padding, and its score if beams were searched."""
+    output = model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+        eos_token_id=ends,
+        pad_token_id=ends[0],
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **options,
+    )
+    rows = output.sequences[:, len(ids) :].tolist()
+    rows = [row[: next((i + 1 for i, t in enumerate(row) if t in ends), None)] for row in rows]
+    scores = output.get("sequences_scores")
+    return rows, None if scores is None else scores.tolist()

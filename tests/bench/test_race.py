@@ -50,8 +50,7 @@ def test_slow_short_and_unsupported_peers_are_shown_as_such(tool, tmp_path, monk
         ("gpt3dist", ""): (1, 1),
         ("openvino", "batching"): (4, 1),
         ("openvino", "stateful"): (7, 1),
-        ("llamacpp", "flash"): (50, 1),
-        ("llamacpp", "plain"): (50, 1),
+        ("llamacpp", ""): (50, 1),
         ("ctranslate2", ""): (0.1, 0),
     }
     asked = {}

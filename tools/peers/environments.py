@@ -9,9 +9,11 @@ import sys
 import tarfile
 import tempfile
 import venv
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from gpt3dist.bench.floor import PRECISIONS
 
 OURS = "gpt3dist"
 TORCH = "torch==2.13.0"
@@ -27,14 +29,18 @@ PACKAGES = {
 class Contestant:
     title: str
     distribution: str
-    variants: tuple[str, ...] = ("",)  # each is raced, and the best one counts
+    # By precision. Each variant is raced, and the best one counts.
+    variants: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 # Likely winners come first, so that their times limit those of the rest.
 CONTESTANTS = {
     OURS: Contestant("gpt3dist", "gpt3dist"),
-    "openvino": Contestant("OpenVINO GenAI", "openvino-genai", ("batching", "stateful")),
-    "llamacpp": Contestant("llama.cpp", "llama-cpp-python", ("flash", "plain")),
+    "openvino": Contestant(
+        "OpenVINO GenAI", "openvino-genai", dict.fromkeys(PRECISIONS, ("batching", "stateful"))
+    ),
+    # bf16 files are the faster in prefill, and f16 files in decode.
+    "llamacpp": Contestant("llama.cpp", "llama-cpp-python", {"bfloat16": ("bf16", "f16")}),
     "ctranslate2": Contestant("CTranslate2", "ctranslate2"),
     "transformers": Contestant("transformers", "transformers"),
 }

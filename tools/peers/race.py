@@ -61,11 +61,10 @@ class Race:
         }
         record = {"model": self._name, "precision": precision, **asdict(limits), "rows": rows}
         for engine in rules.engines:
-            for variant in CONTESTANTS[engine].variants:
+            for variant in CONTESTANTS[engine].variants.get(precision, ("",)):
                 for workload, cell in self._cells(engine, variant):
-                    rows[workload.name]["cells"].append(
-                        {"engine": engine, "variant": variant} | cell
-                    )
+                    who = {"engine": engine, "variant": variant}
+                    rows[workload.name]["cells"].append(who | cell)
                     yield record
                     where = self._name, precision, engine, variant, workload.name
                     print(*filter(None, where), cell, file=sys.stderr)

@@ -10,9 +10,8 @@ import numpy as np
 
 from . import Job, Unsupported
 
-TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "q8_0"}
+TYPES = {"float32": ["f32"], "bfloat16": ["bf16", "f16"], "float16": ["f16"], "int8": ["q8_0"]}
 MAX_SEQUENCES, CONTEXT = 32, 256  # tokens for each, on average
-FILE = "model.gguf"
 
 Row = tuple[int, int, int]  # token, position, sequence
 
@@ -26,8 +25,9 @@ def convert(source: str, precision: str, out: Path) -> None:
         # Saving again drops GPT-2's stored attention masks, which the converter refuses.
         AutoModelForCausalLM.from_pretrained(source).save_pretrained(saved)
         AutoTokenizer.from_pretrained(source).save_pretrained(saved)
-        options = ["--outtype", TYPES[precision], "--outfile", out / FILE]
-        subprocess.run([sys.executable, converter, saved, *options], check=True)
+        for kind in TYPES[precision]:
+            options = ["--outtype", kind, "--outfile", out / f"{kind}.gguf"]
+            subprocess.run([sys.executable, converter, saved, *options], check=True)
 
 
 class Engine:
@@ -35,7 +35,7 @@ class Engine:
 
     def __init__(self, model: str, precision: str, threads: int, variant: str) -> None:
         llama.llama_backend_init()
-        path = bytes(Path(model, FILE))
+        path = bytes(Path(model, f"{variant or TYPES[precision][0]}.gguf"))
         self._model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
         if not self._model:
             raise RuntimeError(f"llama.cpp could not load {model}")
@@ -44,7 +44,7 @@ class Engine:
         settings.n_ctx = settings.n_batch = MAX_SEQUENCES * CONTEXT
         settings.n_seq_max, settings.kv_unified = MAX_SEQUENCES, True
         settings.n_threads = settings.n_threads_batch = threads
-        settings.flash_attn_type = int(variant == "flash")
+        settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
         # Samples share their prompt in one cache; different prompts are faster in a cache each.
         self._shared = llama.llama_init_from_model(self._model, settings)
         settings.kv_unified = False

@@ -1,5 +1,7 @@
 """OpenVINO GenAI's continuous-batching and stateful pipelines."""
 
+import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +13,7 @@ import openvino_genai as genai
 from . import Job
 
 # Left alone, OpenVINO computes in bf16 wherever the processor can.
-PROPERTIES = {
-    "float32": {"INFERENCE_PRECISION_HINT": "f32"},
-    "bfloat16": {"INFERENCE_PRECISION_HINT": "bf16"},
-    "float16": {"INFERENCE_PRECISION_HINT": "f16"},
-    "int8": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128},
-}
+HINTS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 def convert(source: str, precision: str, out: Path) -> None:
@@ -30,7 +27,15 @@ class Engine:
     interruptible = False
 
     def __init__(self, model: str, precision: str, threads: int, variant: str) -> None:
-        properties = PROPERTIES[precision] | {"INFERENCE_NUM_THREADS": threads}
+        properties = {"INFERENCE_NUM_THREADS": threads}
+        if precision == "int8":
+            # Fastest with activations quantized too, in large groups, and the rest in bf16.
+            config = json.loads(Path(model, "config.json").read_bytes())
+            hidden = config.get("hidden_size") or config["n_embd"]
+            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = math.gcd(hidden, 128)
+            has_bf16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+            precision = "bfloat16" if has_bf16 else "float32"
+        properties["INFERENCE_PRECISION_HINT"] = HINTS[precision]
         self._stateful = variant == "stateful"
         if self._stateful:
             self._pipeline = genai.LLMPipeline(model, "CPU", ATTENTION_BACKEND="SDPA", **properties)

@@ -133,6 +133,8 @@ class Loop:
             return
         step = self._flying.popleft()
         step.select(runner.finish())
+        if self.error:  # an aborted NCCL sum ends without raising, and leaves garbage
+            return
         self._steps, self._rows = self._steps + 1, self._rows + step.rows
         while step.recorders:
             group, record = step.recorders.popleft()

@@ -73,7 +73,9 @@ class HostedEngine(Engine):
 def _copied(hosting: Hosting, settings: Settings, slices: dict[str, Tensor]) -> Checkpoint:
     """Puts this rank's slices in `slices`. The engine cuts a model otherwise than Megatron does."""
     tokenizer = hosting.tokenizer
-    live = hosting.model.checkpoint(hosting.vocab_size or (tokenizer and tokenizer.vocab_size))
+    live = hosting.model.checkpoint(
+        hosting.vocab_size or (tokenizer.vocab_size if tokenizer else None)
+    )
     shard = shard_of(settings, live.config, hosting.model.number)
     tensors = {}
     for name, spec in canonical_tensors(live.config).items():

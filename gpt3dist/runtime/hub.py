@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from ipaddress import ip_address
 from typing import Any
 
 import torch.distributed as dist
@@ -29,11 +30,8 @@ class Hub:
         self.store, self.rank, self.size, self.watch = store, rank, size, Watch()
         self.parted = False  # it ended with a goodbye, not a failure
         self._timeout = _timeout()
-        store.set(f"host{rank}", _host())
-        keys = [f"host{other}" for other in range(size)]
-        store.wait(keys, 6 * RENDEZVOUS)  # a host may still be downloading the model
-        self.hosts = store.multi_get(keys)
-        self.address = _address(one_host=len(set(self.hosts)) == 1)
+        self.hosts = self._exchange("host", _host())
+        self.address = "127.0.0.1" if len(set(self.hosts)) == 1 else self._outward_address()
         self._wire = Wire(dist.PrefixStore("hub", store), rank, size, self.address)
         self.peers = range(1, size) if rank == 0 else range(1)
         self._mail = {peer: deque[bytes]() for peer in self.peers}
@@ -78,6 +76,21 @@ class Hub:
         for thread in self._threads:
             thread.join()
         vars(self).pop("_wire", None)
+
+    def _exchange(self, name: str, value: str) -> list[str]:
+        """`gather` by way of the store, before there is a wire."""
+        self.store.set(f"{name}{self.rank}", value)
+        keys = [f"{name}{rank}" for rank in range(self.size)]
+        self.store.wait(keys, 6 * RENDEZVOUS)  # a host may still be downloading the model
+        return [bytes(found).decode() for found in self.store.multi_get(keys)]
+
+    def _outward_address(self) -> str | None:
+        """The one that leads to the master. Gloo would take the host name's, often a loopback."""
+        master = os.environ.get("MASTER_ADDR")
+        # Debian resolves a host's own name to a loopback, so the master asks the others.
+        seen = self._exchange("master", _resolved(master) if master else "")
+        real = [address for address in seen if address and not ip_address(address).is_loopback]
+        return _source_address(real[0]) if real and not os.getenv("GLOO_SOCKET_IFNAME") else None
 
     def _post(self, message: bytes, peers: Iterable[int]) -> None:
         for peer in peers:
@@ -145,19 +158,12 @@ def _host() -> str:
         return file.read() + "".join(os.readlink(f"/proc/self/ns/{ns}") for ns in ("pid", "net"))
 
 
-def _address(one_host: bool) -> str | None:
-    """The one that leads to the master. Gloo would take the host name's, often a loopback."""
-    if one_host:
-        return "127.0.0.1"
-    if os.environ.get("GLOO_SOCKET_IFNAME") or not (master := os.environ.get("MASTER_ADDR")):
-        return None
-    family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+def _source_address(target: str) -> str:
+    family, kind, _, _, place = socket.getaddrinfo(target, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as route:
-        route.connect(target)  # only looks the route up; nothing is sent
-        address = route.getsockname()[0]
-    if address.startswith("127.") or address == "::1":
-        raise ValueError(
-            f"MASTER_ADDR ({master}) is a loopback address on this host, which the other hosts "
-            "cannot reach; give its IP address, or set GLOO_SOCKET_IFNAME"
-        )
-    return address
+        route.connect(place)  # only looks the route up; nothing is sent
+        return route.getsockname()[0]
+
+
+def _resolved(name: str) -> str:
+    return str(socket.getaddrinfo(name, None)[0][4][0])

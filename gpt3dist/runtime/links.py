@@ -16,6 +16,7 @@ from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.parallel.group import DistributedGroup, SingleRank
 from gpt3dist.runtime.placement import cards
 from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.watch import start_thread
 from gpt3dist.runtime.wire import Wire
 
 
@@ -34,7 +35,7 @@ class Links:
     group: Group = field(default_factory=SingleRank)
     receive: Callable[[Tensor], None] | None = None
     send: Callable[[Tensor], None] | None = None
-    aborts: list[Callable[[], None]] = field(default_factory=list)  # each ends some waits
+    aborts: list[Callable[[], object]] = field(default_factory=list)  # each ends some waits
 
 
 def shard_of(settings: Settings, config: GPT3Config, number: int) -> Shard:
@@ -80,7 +81,8 @@ def _over_nccl(store: dist.Store, rank: int, size: int, device: torch.device) ->
     group = DistributedGroup(nccl)  # type: ignore[arg-type]
     # NCCL meets at its first collective, which `abort` cannot end; so make that one here.
     group.all_reduce(torch.zeros(1, device=device))
-    return Links(group, aborts=[nccl.abort])
+    # Aborting ends the kernels at once, but may not return until the CUDA graphs are freed.
+    return Links(group, aborts=[lambda: start_thread("nccl", nccl.abort)])
 
 
 def _join_stages(links: Links, wire: Wire) -> None:

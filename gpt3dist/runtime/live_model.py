@@ -49,8 +49,8 @@ class LiveModel:
             raise ValueError(
                 f"the vocabulary has {vocab_size} tokens, and the model {config.vocab_size} rows"
             )
-        dtype: Any = str(tensors["layers.0.mlp.up.weight"].dtype).removeprefix("torch.")
-        checkpoint = Checkpoint(config=dataclasses.replace(config, dtype=dtype), tensors=tensors)
+        stored: Any = str(tensors["layers.0.mlp.up.weight"].dtype).removeprefix("torch.")
+        checkpoint = Checkpoint(config=dataclasses.replace(config, dtype=stored), tensors=tensors)
         return resized(checkpoint, vocab_size or config.vocab_size)
 
     def _parameters(self) -> dict[str, Tensor]:

@@ -59,8 +59,9 @@ class Followers(Crew):
             start_new_session=True,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's idle threads would spin
         )
-        for end in (control, *(reader for reader, _ in pipes)):
-            end.close()
+        control.close()
+        for reader, _ in pipes:
+            reader.close()
         self._listener = start_thread("ranks", self._listen)
 
     def agree(self, settings: Settings, config: "GPT3Config", capacity: Capacity) -> Capacity:
@@ -98,8 +99,9 @@ class Followers(Crew):
 
     def close(self) -> None:
         self._listener.join()
-        for end in (self._control, *self._outboxes):
-            end.close()
+        self._control.close()
+        for outbox in self._outboxes:
+            outbox.close()
         for fd in self._memory:
             os.close(fd)
         Path(self._store).unlink(missing_ok=True)

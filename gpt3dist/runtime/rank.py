@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from enum import IntEnum
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +64,7 @@ class Rank:
 class WithProgress(Mapping[str, StoredTensor]):
     """Calls `advance` the first time that each tensor is asked for."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], advance: Callable[[str], None]) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor], advance: Callable[[str], Any]) -> None:
         self._tensors, self._advance, self._unread = tensors, advance, set(tensors)
 
     def __getitem__(self, name: str) -> StoredTensor:

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import json
 import os
+import select
 import signal
 import socket
 import threading
@@ -12,7 +13,6 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpt3dist.runtime.follower import follow
 from gpt3dist.runtime.processes import REPORT_BYTES
 from gpt3dist.runtime.watch import failure_report
 
@@ -21,7 +21,12 @@ _SYMPTOM_SECONDS = 0.5
 
 
 def main(control: int, memory: list[int], store: str, inboxes: list[int]) -> NoReturn:
-    channel = socket.socket(fileno=control)
+    channel, leader = socket.socket(fileno=control), os.getppid()
+    # Only while importing: the signal comes when the *thread* that started this process ends.
+    _signal_when_orphaned(signal.SIGKILL)
+    from gpt3dist.runtime.follower import follow
+
+    _signal_when_orphaned(0)
 
     def report(**fields: Any) -> None:
         with contextlib.suppress(OSError):  # rank 0 has gone
@@ -38,7 +43,7 @@ def main(control: int, memory: list[int], store: str, inboxes: list[int]) -> NoR
             os.close(inbox)
             continue
         try:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _signal_when_orphaned(signal.SIGKILL)
             if os.getppid() == parent:
                 follow(rank, json.loads(orders), inbox, memory, store, report)
         except BaseException as error:
@@ -54,8 +59,11 @@ def main(control: int, memory: list[int], store: str, inboxes: list[int]) -> NoR
             os.kill(pid, signal.SIGKILL)
 
     def watch_leader() -> None:
-        with contextlib.suppress(OSError):
-            channel.recv(1)
+        closed = select.poll()
+        closed.register(channel, select.POLLIN)
+        # A fork of rank 0 can keep its end open after it has died.
+        while not closed.poll(1000) and os.getppid() == leader:
+            pass
         with ending:
             kill_all()
 
@@ -77,3 +85,7 @@ def main(control: int, memory: list[int], store: str, inboxes: list[int]) -> NoR
         os.waitpid(pid, 0)
     Path(store).unlink(missing_ok=True)
     os._exit(0)
+
+
+def _signal_when_orphaned(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))

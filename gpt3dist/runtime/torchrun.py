@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -24,9 +24,14 @@ class _Launch:
     hub: Hub | None = None
 
 
-def set_replicas(count: int) -> None:
-    """Cut the launch into `count` models. The first rank of each then gets a Generator."""
+@contextlib.contextmanager
+def replicated(count: int) -> Iterator[None]:
+    """A Generator made here cuts the launch into `count` models, and returns on each one's lead."""
     _Launch.replicas = count
+    try:
+        yield
+    finally:
+        _Launch.replicas = 1
 
 
 def joined_hub() -> Hub:
@@ -66,7 +71,7 @@ def _check_size(settings: Settings, replicas: int) -> None:
 
 def _store() -> dist.Store:
     if dist.group.WORLD is not None:
-        store = dist.group.WORLD.get_group_store()  # type: ignore[attr-defined]
+        store = dist.group.WORLD.get_group_store()
     else:
         store, _, _ = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart of its workers.

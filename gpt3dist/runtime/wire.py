@@ -28,9 +28,9 @@ class Wire:
         if address is None:
             self.group = gloo(store, rank, size, RENDEZVOUS)
         else:
-            options = gloo._Options()
+            options = gloo._Options()  # type: ignore[attr-defined]
             options._devices, options._timeout = [gloo.create_device(hostname=address)], RENDEZVOUS
-            self.group = gloo(store, rank, size, options)  # type: ignore[arg-type]
+            self.group = gloo(store, rank, size, options)
         self.group._set_default_timeout(FOREVER)
         self._backlog = backlog
         self._unfinished: dict[int, deque[dist.Work]] = defaultdict(deque)

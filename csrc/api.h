@@ -20,6 +20,7 @@ struct Buffer {
     int64_t stride;  // bytes
     int32_t format, width, run;
     int32_t outputs_only;  // it has a row for each output of the plan, not for each token
+    int32_t rotated;       // as its consumer is
 };
 
 // A strided [rows, inputs] matrix as stored in a checkpoint.
@@ -37,6 +38,9 @@ struct Matrix {
     int32_t run;    // inputs that are padded together and, when quantized, share a scale
     int32_t chunk;  // if not 0, sums over this many inputs (whole runs) are added exactly
     int32_t gated;  // panels alternate between two matrices of `outputs` columns each
+    // Every PAD inputs are mixed by a Hadamard matrix before they are quantized, on both sides of
+    // the product. That leaves the product as it is, and spreads an outlier over its neighbours.
+    int32_t rotated;
 };
 
 struct Norm {

@@ -19,13 +19,22 @@ template <Format FORMAT> INLINE void write_floats(char* row, int first, const fl
 
 INLINE vi size_bits(vf x) { return vi(magnitude(x)); }  // ordered like sizes, with NaN on top
 
-INLINE RunInfo quantize_run(char* to, const float* x, int count) {
+INLINE RunInfo quantize_run(char* to, float* x, int count, bool rotated) {
     const int padded = round_up(count, PAD);
+    for (int i = count; i < padded; i++) x[i] = 0;
     vi most{}, sum{};
-    for (int i = 0; i < count; i += W) most = max(most, size_bits(first_lanes(load(x + i), count - i)));
+    for (int i = 0; i < padded; i += PAD) {
+        vf block[PAD / W];
+        UNROLL for (int v = 0; v < PAD / W; v++) block[v] = load(x + i + v * W);
+        if (rotated) rotate_lanes(block);
+        UNROLL for (int v = 0; v < PAD / W; v++) {
+            store(x + i + v * W, block[v]);
+            most = max(most, size_bits(block[v]));
+        }
+    }
     const float scale = vf(splat(lane_max(most)))[0] / 127, inverse = 1 / max(scale, 1e-30f);
     for (int i = 0; i < padded; i += W) {
-        const vi levels = nearest_int(first_lanes(load(x + i), count - i) * inverse);
+        const vi levels = nearest_int(load(x + i) * inverse);
         store(to + i, __builtin_convertvector(levels, vb));
         sum += levels;
     }
@@ -33,8 +42,9 @@ INLINE RunInfo quantize_run(char* to, const float* x, int count) {
     return {scale, scale * int32_t(total), int32_t(-total * Int8::BIAS)};
 }
 
-// Writes columns [first, first + count) of a row. Int8 rows take whole runs. x is padded to PAD.
-void write_row(const Buffer& buffer, int row, int first, const float* x, int count) {
+// Writes columns [first, first + count) of a row. x is padded to PAD. Int8 rows take whole runs,
+// and overwrite x.
+void write_row(const Buffer& buffer, int row, int first, float* x, int count) {
     char* to = row_of<char>(buffer, row);
     const Runs runs(buffer.width, buffer.run);
     const bool gapless = buffer.format != I8 && runs.padded == runs.run;
@@ -45,7 +55,7 @@ void write_row(const Buffer& buffer, int row, int first, const float* x, int cou
         if (buffer.format == BF16) write_floats<BF16>(to, at, x + done, length);
         if (buffer.format == I8)
             store(to + runs.padded_width() + run * sizeof(RunInfo),
-                  quantize_run(to + at, x + done, length));
+                  quantize_run(to + at, x + done, length, buffer.rotated));
         done += length;
     }
 }

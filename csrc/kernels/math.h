@@ -32,6 +32,33 @@ INLINE vf gelu_erf(vf x) {
     return x * (x < 0.f ? tail : 1.f - tail);
 }
 
+// The Hadamard transform across vectors, without its factor of N^-1/2.
+template <int N> INLINE void butterflies(vf (&x)[N]) {
+    UNROLL for (int half = 1; half < N; half *= 2)
+        UNROLL for (int i = 0; i < N; i++) {
+            if (i & half) continue;
+            const vf a = x[i], b = x[i + half];
+            x[i] = a + b, x[i + half] = a - b;
+        }
+}
+
+// The orthogonal transform of PAD inputs, which is its own inverse: a vector for each input...
+static_assert(PAD == 16);
+INLINE void rotate_vectors(vf (&x)[PAD]) {
+    butterflies(x);
+    UNROLL for (int i = 0; i < PAD; i++) x[i] *= 0.25f;
+}
+
+// ...or a lane for each.
+INLINE void rotate_lanes(vf (&x)[PAD / W]) {
+    UNROLL for (int i = 0; i < PAD / W; i++) {
+        x[i] *= 0.25f;
+        UNROLL for (int half = 1; half < W; half *= 2)
+            x[i] = fma(x[i], (lanes() & half) != 0 ? splat(-1.f) : splat(1.f), pick(x[i], x[i], lanes() ^ half));
+    }
+    butterflies(x);
+}
+
 // Normalizes x[0, width) in place; x is padded to whole vectors.
 INLINE void normalize(float* x, int width, const Norm& norm) {
     float mean = 0, scale = 1;

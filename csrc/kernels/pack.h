@@ -76,13 +76,19 @@ template <class F, class Take> INLINE void unpack_columns(const Matrix& matrix, 
     const char* start = matrix.data + column / NR * panels.bytes + column % NR * 4;
     for (int run = 0; run < panels.runs.count; run++) {
         const char* steps = start + run * panels.run_bytes;
-        for (int i = 0, length = panels.runs.length(run); i < length; i++) {
-            const char* at = steps + i / F::INPUTS * panels.STEP_BYTES;
-            if constexpr (F::QUANTIZED)
-                take(run * matrix.run + i,
-                     F::get(at, i % F::INPUTS, load(steps + panels.steps(run) * panels.STEP_BYTES)));
-            else
-                take(run * matrix.run + i, F::get(at, i % F::INPUTS));
+        const int length = panels.runs.length(run);
+        for (int first = 0; first < length; first += PAD) {
+            vf block[PAD];
+            UNROLL for (int i = 0; i < PAD; i++) {
+                const char* at = steps + (first + i) / F::INPUTS * panels.STEP_BYTES;
+                if constexpr (F::QUANTIZED)
+                    block[i] = F::get(at, i % F::INPUTS, load(steps + panels.steps(run) * panels.STEP_BYTES));
+                else
+                    block[i] = F::get(at, i % F::INPUTS);
+            }
+            if (F::QUANTIZED && matrix.rotated) rotate_vectors(block);
+            UNROLL for (int i = 0; i < PAD; i++)
+                if (first + i < length) take(run * matrix.run + first + i, block[i]);
         }
     }
 }
@@ -92,24 +98,22 @@ template <class Take> INLINE void unpack(const Matrix& matrix, int64_t column, T
     with_float_format(matrix.format, [&](auto f) LAMBDA { unpack_columns<decltype(f)>(matrix, column, take); });
 }
 
-// One run of W columns. weight(i) is input i, and zero in the padding.
-template <class F, class Weight>
-INLINE void write_run(F, char* to, int steps, int, Weight weight, const float*) {
+// One run of W columns, from a vector for each input.
+template <class F> INLINE void write_run(F, char* to, int steps, const vf* weights, const float*) {
     for (int step = 0; step < steps; step++)
-        UNROLL for (int i = 0; i < F::INPUTS; i++) F::put(to + step * 4 * NR, i, weight(step * F::INPUTS + i));
+        UNROLL for (int i = 0; i < F::INPUTS; i++) F::put(to + step * 4 * NR, i, *weights++);
 }
 
 // With `stored_scales` the weights are int8 levels already.
-template <class Weight>
-INLINE void write_run(Int8, char* to, int steps, int length, Weight weight, const float* stored_scales) {
+INLINE void write_run(Int8, char* to, int steps, const vf* weights, const float* stored_scales) {
     vi most{};
-    for (int i = 0; i < length; i++) most = max(most, size_bits(weight(i)));
+    for (int i = 0; i < 4 * steps; i++) most = max(most, size_bits(weights[i]));
     const vf scale = stored_scales ? load(stored_scales) : vf(most) / 127.f;
     const vf inverse = stored_scales ? splat(1.f) : 1.f / larger(scale, splat(1e-30f));
     for (int step = 0; step < steps; step++) {
         vu bytes{};
         UNROLL for (int i = 0; i < 4; i++)
-            bytes |= ((vu(nearest_int(weight(4 * step + i) * inverse)) + Int8::BIAS) & 255) << 8 * i;
+            bytes |= ((vu(nearest_int(*weights++ * inverse)) + Int8::BIAS) & 255) << 8 * i;
         store(to + step * 4 * NR, bytes);
     }
     store(to + steps * 4 * NR, scale);
@@ -117,17 +121,15 @@ INLINE void write_run(Int8, char* to, int steps, int length, Weight weight, cons
 
 // Levels come from the run's range, pulled in a little; the scale and floor are then refitted
 // to those levels by least squares.
-template <class Weight>
-INLINE void write_run(Int4, char* to, int steps, int length, Weight weight, const float*) {
-    vf low = weight(0), high = low;
-    for (int i = 1; i < length; i++) low = min(low, weight(i)), high = max(high, weight(i));
+INLINE void write_run(Int4, char* to, int steps, const vf* weights, const float*) {
+    vf low = weights[0], high = low;
+    for (int i = 1; i < 8 * steps; i++) low = min(low, weights[i]), high = larger(high, weights[i]);
     const vf inverse = 15.5f / larger(high - low, splat(1e-30f));
     vf sum_q{}, sum_qq{}, sum_w{}, sum_qw{};
     for (int step = 0; step < steps; step++) {
         vu nibbles{};
         UNROLL for (int i = 0; i < 8; i++) {
-            if (8 * step + i >= length) break;
-            const vf w = weight(8 * step + i) - low;
+            const vf w = *weights++ - low;
             const vi level = nearest_int(fma(w, inverse, splat(-0.25f))) & 15;
             const vf q = to_float(level);
             sum_q += q, sum_w += w, sum_qq = fma(q, q, sum_qq), sum_qw = fma(q, w, sum_qw);
@@ -135,11 +137,21 @@ INLINE void write_run(Int4, char* to, int steps, int length, Weight weight, cons
         }
         store(to + step * 4 * NR, nibbles);
     }
-    const float n = length;
+    const float n = 8 * steps;
     const vf slope = (n * sum_qw - sum_q * sum_w) / larger(n * sum_qq - sum_q * sum_q, splat(1.f));
     char* scales = to + steps * 4 * NR;
     BFloat16::put(scales, 0, slope);
     BFloat16::put(scales, 1, low + (sum_w - BFloat16::get(scales, 0) * sum_q) / n);
+}
+
+// Copies W columns of a run out of the panel, padded with zeros.
+INLINE void read_run(vf* to, const float* panel, int length, bool rotated) {
+    for (int first = 0; first < length; first += PAD) {
+        vf block[PAD];
+        UNROLL for (int i = 0; i < PAD; i++) block[i] = first + i < length ? load(panel + (first + i) * NR) : vf{};
+        if (rotated) rotate_vectors(block);
+        UNROLL for (int i = 0; i < PAD; i++) to[first + i] = block[i];
+    }
 }
 
 int64_t matrix_bytes(const Matrix& matrix) {
@@ -154,12 +166,13 @@ int64_t matrix_bytes(const Matrix& matrix) {
 void pack(Pool* pool, const Matrix& target, const Source* parts, int count, const Matrix* packed,
           const float* gain, const float* mean, float* mean_product) {
     const int64_t inputs = target.inputs;
-    bool keep_levels = !packed && !gain && target.format == I8, any_scales = false;
+    bool keep_levels = !packed && !target.rotated && target.format == I8, any_scales = false;
     for (int i = 0; i < count; i++) keep_levels &= !!parts[i].scales, any_scales |= !!parts[i].scales;
     with_format(target.format, [&](auto f) {
         const Panels<decltype(f)> panels(target);
-        parallel(pool, panels.count, (inputs + 1) * NR * 4, true, [&](int64_t index, char* scratch) {
+        parallel(pool, panels.count, (inputs + 1) * NR * 4 + panels.runs.padded * sizeof(vf), true, [&](int64_t index, char* scratch) {
             float *scales = reinterpret_cast<float*>(scratch), *panel = scales + NR;
+            vf* one_run = reinterpret_cast<vf*>(panel + inputs * NR);
             if (!packed) read_panel(panel, scales, target, index, parts, count);
             for (int column = 0; column < NR; column += W) {
                 float* weights = panel + column;
@@ -179,12 +192,10 @@ void pack(Pool* pool, const Matrix& target, const Source* parts, int count, cons
             }
             for (int run = 0; run < panels.runs.count; run++)
                 for (int column = 0; column < NR; column += W) {
-                    const float* weights = panel + int64_t(run) * target.run * NR + column;
-                    const int length = panels.runs.length(run);
+                    read_run(one_run, panel + int64_t(run) * target.run * NR + column, panels.runs.length(run),
+                             target.rotated);
                     write_run(f, target.data + index * panels.bytes + run * panels.run_bytes + 4 * column,
-                              panels.steps(run), length,
-                              [&](int i) LAMBDA { return i < length ? load(weights + i * NR) : vf{}; },
-                              keep_levels ? scales + column : nullptr);
+                              panels.steps(run), one_run, keep_levels ? scales + column : nullptr);
                 }
         });
     });

@@ -43,8 +43,8 @@ void add_norm(Pool* pool, const Op& op, int rows) {
         }
         if (op.total.data) write_row(op.total, row, 0, x, width);
         normalize(x, width, op.norm);
-        if (op.out.data) write_row(op.out, row, 0, x, width);
         if (op.out_f32.data) write_row(op.out_f32, row, 0, x, width);
+        if (op.out.data) write_row(op.out, row, 0, x, width);
     });
 }
 

@@ -48,7 +48,7 @@ MODES = {
     "fp32": (torch.float32, None, 1e-5),
     "fp16": (torch.float16, None, 4e-3),
     "bf16": (torch.bfloat16, None, 3e-2),
-    "int8": (torch.float32, "int8", 4e-2),
+    "int8": (torch.float32, "int8", 6e-2),  # the twin rounds without rotating first
 }
 TOKENS = np.random.default_rng(0).integers(0, 64, 300)
 PAGES = np.random.default_rng(1).permutation(20)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from gpt3dist.errors import EngineError
 from gpt3dist.ops.native.library import Engine, instruction_sets
@@ -71,17 +70,16 @@ def test_random_rules_give_the_twins_tokens(isa, width):
 
 
 @pytest.mark.parametrize(
-    ("settings", "warpers"),
-    [
-        ({}, []),
-        ({"top_p": 0.8}, [TopPLogitsWarper(0.8)]),
-        (
-            {"top_k": 20, "top_p": 0.9, "min_p": 0.1},
-            [TopKLogitsWarper(20), TopPLogitsWarper(0.9), MinPLogitsWarper(0.1)],
-        ),
-    ],
+    "settings", [{}, {"top_p": 0.8}, {"top_k": 20, "top_p": 0.9, "min_p": 0.1}]
 )
-def test_frequencies_follow_transformers_distribution(isa, settings, warpers):
+def test_frequencies_follow_transformers_distribution(isa, settings):
+    hf = pytest.importorskip("transformers")  # an emulated Python need not have it
+    kinds = {
+        "top_k": hf.TopKLogitsWarper,
+        "top_p": hf.TopPLogitsWarper,
+        "min_p": hf.MinPLogitsWarper,
+    }
+    warpers = [kinds[name](value) for name, value in settings.items()]
     values = torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
     records = np.repeat(NEUTRAL_RULE, 40_000)
     records["key"] = np.random.default_rng(0).integers(0, 2**64, len(records), np.uint64)

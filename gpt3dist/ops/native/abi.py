@@ -30,7 +30,7 @@ def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
 
 class Buffer(Structure):
     _fields_ = _fields(
-        (c_void_p, "data"), (c_int64, "stride"), (c_int32, "format width run outputs_only")
+        (c_void_p, "data"), (c_int64, "stride"), (c_int32, "format width run outputs_only rotated")
     )
 
 
@@ -41,7 +41,9 @@ class Source(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int32, "format outputs inputs run chunk gated"))
+    _fields_ = _fields(
+        (c_void_p, "data"), (c_int32, "format outputs inputs run chunk gated rotated")
+    )
 
 
 class Norm(Structure):

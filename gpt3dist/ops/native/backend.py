@@ -171,7 +171,7 @@ class NativeBackend:
             kind = Format.F32
         op = Op(OpKind.LINEAR, abi.ACTIVATIONS.index(activation), matrix=matrix, bias=address(bias))
         out = Rows(matrix.outputs, x.outputs_only, exact=bool(matrix.chunk))
-        self._recording.tape.add(op, {"input": x.encode(kind, matrix.run)}, out=out)
+        self._recording.tape.add(op, {"input": x.encode(kind, matrix)}, out=out)
         return out
 
     def _add_norm(

@@ -28,6 +28,7 @@ class Slot:
     outputs_only: bool
     format: Format = Format.F32
     run: int = 0  # 0 for one run
+    rotated: bool = False
     memory: Bytes | None = None
     row_bytes: int = 0  # when it is a part of wider rows
     last_use: int = 0
@@ -46,7 +47,8 @@ class Slot:
 
     def buffer(self) -> abi.Buffer:
         data = None if self.memory is None else self.memory.ctypes.data
-        return abi.Buffer(data, self.stride, self.format, self.width, self._run, self.outputs_only)
+        layout = self.format, self.width, self._run, self.outputs_only, self.rotated
+        return abi.Buffer(data, self.stride, *layout)
 
     def tensor(self, plan: Plan) -> Tensor:
         """This step's float rows, without a copy."""
@@ -75,8 +77,8 @@ class Rows:
         self.plain = self.plain or Slot(self.width, self.outputs_only)
         return self.plain
 
-    def encode(self, kind: Format, run: int) -> Slot:
-        self.encoded = Slot(self.width, self.outputs_only, kind, run)
+    def encode(self, kind: Format, matrix: abi.Matrix) -> Slot:
+        self.encoded = Slot(self.width, self.outputs_only, kind, matrix.run, bool(matrix.rotated))
         return self.encoded
 
 

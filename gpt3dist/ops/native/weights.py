@@ -23,6 +23,7 @@ FORMATS = {
     torch.int8: Format.I8,
 }
 _FLOAT_RUN = 64  # only the grain at which a long sum is cut into cache-sized spans
+INT8_RUN = 128
 _DRAFT_RUN = 32
 _SLACK = 64  # floats that a kernel may read past the end of a vector
 
@@ -70,9 +71,11 @@ class Packer:
 
     def pack(self, parts: Sequence[Weight], gated: bool = False, chunk: int = 0) -> Packed:
         outputs = sum(len(part.values) for part in parts) // (2 if gated else 1)
-        run = run_length(chunk) if self._format == Format.I8 else chunk or _FLOAT_RUN
-        inputs = parts[0].values.shape[1]
-        packed = self._allocate(abi.Matrix(None, self._format, outputs, inputs, run, chunk, gated))
+        int8 = self._format == Format.I8
+        run = run_length(chunk, INT8_RUN) if int8 else chunk or _FLOAT_RUN
+        rotated = int8 and any(part.scale is None for part in parts)  # stored levels stay
+        shape = outputs, parts[0].values.shape[1]
+        packed = self._allocate(abi.Matrix(None, self._format, *shape, run, chunk, gated, rotated))
         self._fill(packed, parts)
         return packed
 
@@ -142,4 +145,4 @@ def _readable(weight: Weight) -> Weight:
 def _draft_layout(real: abi.Matrix) -> abi.Matrix:
     """A draft only proposes, so its sums need not be exact."""
     run = run_length(real.chunk, _DRAFT_RUN)
-    return abi.Matrix(None, Format.I4, real.outputs, real.inputs, run, 0, real.gated)
+    return abi.Matrix(None, Format.I4, real.outputs, real.inputs, run, 0, real.gated, True)

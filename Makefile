@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := setup.py $(wildcard csrc/*.* csrc/kernels/*.*)
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+ARGS ?= --tp 8
+
+.PHONY: install run test lint sanitize test-neon clean
+
+install: .venv/installed
+
+run: .venv/installed
+	$(BIN)/python tools/generate.py $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt $(SOURCES) | $(BIN)/pip
+	@echo "Installing into .venv and compiling the kernels; the first time takes a minute or two." >&2
+	$(PIP) --editable .
+	@touch $@
+
+# The extra's packages by themselves, so that the kernels are not compiled a second time.
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*sum(extras.values(), []), sep="\n")' > .venv/extras.txt
+	$(PIP) --requirement .venv/extras.txt
+	@touch $@
+
+# $(call kernel-tests,NAME,BUILD ENVIRONMENT,PYTHON) runs tests/native on another build of csrc.
+define kernel-tests
+	$(2) $(BIN)/python setup.py --quiet build --force --build-base build/$(1) --build-lib build/$(1)/lib
+	test -f build/$(1)/lib/gpt3dist/ops/native/libgpt3dist.so
+	cd build/$(1)/lib && OMP_NUM_THREADS=1 $(3) -m pytest -q --timeout 0 --noconftest $(CURDIR)/tests/native
+endef
+
+preload = LD_PRELOAD="$$($(CXX) -print-file-name=$(1)) $$($(CXX) -print-file-name=libstdc++.so)"
+
+sanitize: .venv/installed-dev
+	$(call kernel-tests,asan,GPT3DIST_CXXFLAGS="-g1 -fsanitize=address",ASAN_OPTIONS=detect_leaks=0 $(call preload,libasan.so) $(CURDIR)/$(BIN)/python)
+	$(call kernel-tests,tsan,GPT3DIST_CXXFLAGS="-g1 -fsanitize=thread",TSAN_OPTIONS=halt_on_error=1 setarch -R env $(call preload,libtsan.so) $(CURDIR)/$(BIN)/python)
+
+# ARM_PYTHON starts an aarch64 Python that has torch, scipy and pytest, for example under qemu.
+CROSS := aarch64-linux-gnu-
+test-neon: .venv/installed-dev
+	$(if $(ARM_PYTHON),,$(error set ARM_PYTHON; see docs/development.md))
+	$(call kernel-tests,neon,GPT3DIST_MACHINE=aarch64 CC=$(CROSS)gcc CXX=$(CROSS)g++ LDSHARED="$(CROSS)g++ -shared" LDCXXSHARED="$(CROSS)g++ -shared",$(ARM_PYTHON))
+
+clean:
+	rm -rf .venv build dist *.egg-info gpt3dist/ops/native/libgpt3dist.so

@@ -7,6 +7,8 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from aiohttp import web
@@ -51,25 +53,37 @@ def serve(
     Raises EngineError if the engine stops. `listener`, from `listen`, takes the place of `port`.
     `app_options` are `name`, `limits` and `log_prompts`, as in `create_app`.
     """
-    with listener or listen(host, port) as listener:
+    with listener or listen(host, port) as listener, _caught_signals() as signals:
         address, port = listener.getsockname()[:2]
         local = ipaddress.ip_address(address).is_loopback
         if not local and api_key is None:
             _log.warning("there is no API key, so anyone who can reach this port can use it")
         app_options |= {"api_key": api_key, "host_names": {"localhost", host} if local else None}
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        asyncio.run(_run(generator, listener, url, app_options))
+        asyncio.run(_run(generator, listener, url, signals, app_options))
     if generator.error:
         raise EngineError(str(generator.error))
 
 
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """The caller's own handlers come back afterwards. Only the main thread can have any."""
+    caught: list[int] = []
+    main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGINT) if main else ():
+            before = signal.signal(number, lambda number, _: caught.append(number))
+            stack.callback(signal.signal, number, before)
+        yield caught
+
+
 async def _run(
-    generator: Generator, listener: socket.socket, url: str, app_options: dict[str, Any]
+    generator: Generator,
+    listener: socket.socket,
+    url: str,
+    signals: list[int],
+    app_options: dict[str, Any],
 ) -> None:
-    signals: list[int] = []
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
     app = create_app(generator, **app_options)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WORDS_SECONDS

@@ -36,6 +36,7 @@ def evaluate(folder, kind, arguments):
     return scores, answers
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.skipif("LM_EVAL" not in os.environ, reason="set LM_EVAL to the lm_eval program")
 def test_scores_equal_the_harnesss_own(tmp_path):
     wanted, theirs = evaluate(tmp_path / "hf", "hf", f"pretrained={MODEL},dtype=float32")

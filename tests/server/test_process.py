@@ -4,13 +4,14 @@ import json
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
 import pytest
-from server.serving import JSON, command, launched, until
+from server.serving import JSON, Client, command, held, launched, until
 
-from gpt3dist.server import listen
+from gpt3dist.server import Limits, listen, serve
 
 TINY = "--model", "random:tiny", "--threads", "1"
 BODY = {"prompt": "a", "max_tokens": 200, "ignore_eos": True}
@@ -31,6 +32,27 @@ def test_sigterm_drains():
             connection.send(body)
             assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 200
         assert process.wait() == 0 and "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize(("signals", "seconds"), [(2, 1000), (1, 0.1)])
+def test_a_second_signal_or_the_deadline_ends_the_drain(tiny, signals, seconds):
+    listener, handler = listen(port=0), signal.getsignal(signal.SIGINT)
+    client = Client(listener.getsockname()[1])
+
+    def interrupt():
+        with closing(client.send("POST", "/v1/completions", BODY)) as connection:
+            until(lambda: client.metric("prompt_tokens_total"))
+            os.kill(os.getpid(), signal.SIGINT)
+            if signals == 2:
+                until(lambda: client.ask("GET", "/health")[0] == 503)
+                os.kill(os.getpid(), signal.SIGINT)
+            connection.getresponse()
+
+    with held(tiny), ThreadPoolExecutor() as pool:
+        interrupted = pool.submit(interrupt)
+        serve(tiny, listener=listener, limits=Limits(drain_seconds=seconds))
+    assert isinstance(interrupted.exception(), ConnectionError)
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_dead_rank_ends_the_process():

@@ -1,0 +1,241 @@
+"""Keep a server on loopback busy with streams, some abandoned, and compare it with the API."""
+
+import asyncio
+import itertools
+import json
+import queue
+import random
+import re
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.request import ProxyHandler, build_opener
+
+import click
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpt3dist import Chunk, Completion, Generator
+
+WORDS = ("the", "tide", "went", "out", "and", "a", "ship", "lay", "on", "wet", "sand", "at", "dawn")
+DROPOUT = 0.1  # the share of clients that leave in mid-stream
+SAMPLES = 10  # of memory; the first three are the warm-up
+MOST_GROWTH = 0.02
+LEAST_SPEED = 0.95
+SILENCE_SECONDS = 120  # the longest wait for the server
+
+
+@dataclass
+class Case:
+    prompt: str
+    options: dict[str, Any]
+    solo: Completion
+
+
+@dataclass
+class Run:
+    """Both sides work through the same cases, and leave the same ones at the same chunk."""
+
+    cases: list[Case]
+    tokens: int = 0  # a chunk counts as one until its stream ends
+    outcomes: Counter[str] = field(default_factory=Counter)
+
+    def plan(self) -> Iterator[tuple[Case, int]]:
+        draw = random.Random(1)
+        for case in itertools.cycle(self.cases):
+            leaves = draw.random() < DROPOUT
+            yield case, draw.randint(1, max(1, len(case.solo.tokens) // 2)) if leaves else 0
+
+
+def make_cases(generator: Generator, count: int) -> list[Case]:
+    draw, cases = random.Random(0), []
+    for seed in range(count):
+        prompt = " ".join(draw.choices(WORDS, k=draw.randint(4, 32)))
+        options = {"max_new_tokens": draw.randint(16, 96), "seed": seed}
+        options |= draw.choice([{"temperature": 0}, {"top_p": 0.9}, {"top_k": 40}])
+        cases.append(Case(prompt, options, generator.generate(prompt, **options)[0]))
+    return cases
+
+
+def api_speed(generator: Generator, cases: list[Case], streams: int, seconds: float) -> float:
+    run, ended = Run(cases), queue.SimpleQueue[Future[Any]]()
+    plan, live = run.plan(), set[Future[Any]]()
+
+    def start() -> None:
+        (case, leave_at), chunks, futures = next(plan), list[Chunk](), list[Future[Any]]()
+
+        def on_chunk(_: int, chunk: Chunk) -> None:
+            run.tokens += len(chunk.tokens)
+            chunks.append(chunk)
+            if futures and 0 < leave_at <= len(chunks):
+                futures[0].cancel()
+
+        futures += generator.submit(case.prompt, on_chunk=on_chunk, **case.options)
+        live.add(futures[0])
+        futures[0].add_done_callback(ended.put)
+
+    for _ in range(streams):
+        start()
+    marks = []
+    for period in (0.3 * seconds, 0.7 * seconds):  # a warm-up, then the measurement
+        deadline = time.monotonic() + period
+        while time.monotonic() < deadline:
+            live.remove(ended.get())
+            start()
+        marks.append((run.tokens, time.monotonic()))
+    for future in live:
+        future.cancel()
+    return (marks[1][0] - marks[0][0]) / (marks[1][1] - marks[0][1])
+
+
+class Stream(asyncio.Protocol):
+    """Only stores bytes until the end: the client shares its cores with the server."""
+
+    def __init__(self, run: Run, case: Case, leave_at: int) -> None:
+        self.run, self.case, self.leave_at = run, case, leave_at
+        self.data, self.events, self.left = bytearray(), 0, False
+        self.closed = asyncio.Event()
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        body = json.dumps({"prompt": self.case.prompt, "stream": True, **self.case.options})
+        head = "POST /v1/completions HTTP/1.0\r\nContent-Type: application/json\r\n"
+        transport.write(
+            f"{head}Host: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+
+    def data_received(self, data: bytes) -> None:
+        self.data += data
+        self.events += (count := data.count(b"\n\n"))
+        self.run.tokens += count
+        if 0 < self.leave_at <= self.events and not data.endswith(b"[DONE]\n\n"):
+            self.left = True
+            self.transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed.set()
+
+    def outcome(self) -> str:
+        head, _, body = self.data.partition(b"\r\n\r\n")
+        events = [event.removeprefix(b"data: ") for event in body.split(b"\n\n")[:-1]]
+        finished = events[-1:] == [b"[DONE]"]
+        chunks = json.loads(b"[%b]" % b",".join(events[: len(events) - finished]))
+        failed = b" 200 " not in head or any("error" in chunk for chunk in chunks)
+        if failed or not (finished or self.left):
+            return "errors"
+        text, solo = "".join(chunk["choices"][0]["text"] for chunk in chunks), self.case.solo
+        if not finished:
+            return "left" if solo.text.startswith(text) else "different"
+        self.run.tokens += len(solo.tokens) - self.events
+        return "equal" if text == solo.text else "different"
+
+
+async def load(
+    run: Run, server: psutil.Process, port: int, streams: int, seconds: float
+) -> tuple[float, list[float]]:
+    """Tokens a second after the warm-up, and the memory of all ranks over time, in MiB."""
+    plan, loop, marks, memory = run.plan(), asyncio.get_running_loop(), [], list[float]()
+
+    async def client() -> None:
+        while len(memory) < SAMPLES:
+            connect = partial(Stream, run, *next(plan))
+            _, stream = await loop.create_connection(connect, "127.0.0.1", port)
+            await stream.closed.wait()
+            run.outcomes[stream.outcome()] += 1
+
+    async with asyncio.timeout(seconds + SILENCE_SECONDS), asyncio.TaskGroup() as clients:
+        for _ in range(streams):
+            clients.create_task(client())
+        for _ in range(SAMPLES):
+            await asyncio.sleep(seconds / SAMPLES)
+            marks.append((run.tokens, time.monotonic()))
+            ranks = [server, *server.children(recursive=True)]
+            memory.append(sum(rank.memory_info().rss for rank in ranks) / 2**20)
+            click.echo(f"{memory[-1]:,.1f} MiB, {dict(run.outcomes)}", err=True)
+    return (marks[-1][0] - marks[2][0]) / (marks[-1][1] - marks[2][1]), memory
+
+
+@contextmanager
+def launched(model: str, tp: int) -> Iterator[tuple[psutil.Popen, int, Path]]:
+    launcher = str(Path(__file__).with_name("serve.py"))
+    command = [sys.executable, launcher, "--model", model, "--tp", str(tp), "--port", "0"]
+    with tempfile.NamedTemporaryFile() as file, psutil.Popen(command, stderr=file) as server:
+        try:
+            log = Path(file.name)
+            while not (found := re.search(r"serving .*:(\d+)\n", log.read_text())):
+                if server.poll() is not None:
+                    raise click.ClickException(f"the server did not start: {log.read_text()}")
+                time.sleep(0.1)
+            yield server, int(found[1]), log
+        finally:
+            if server.poll() is None:
+                server.kill()
+
+
+def still_held(port: int) -> float:
+    """KV pages and queue places."""
+    time.sleep(1)  # the last client to leave is noticed at the engine's next step
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    values = {family.name: family.samples[0].value for family in families if family.samples}
+    return values["gpt3dist_kv_pages_in_use"] + values["gpt3dist_sequences"]
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--model", default="openai-community/gpt2")
+@click.option("--minutes", default=10.0, help="Of load on the server.")
+@click.option("--streams", default=64)
+@click.option("--cases", "count", default=128, help="Distinct requests; each also runs alone.")
+@click.option("--tp", default=1)
+def main(model: str, minutes: float, streams: int, count: int, tp: int) -> None:
+    seconds = minutes * 60
+    with Generator(model, tp=tp) as generator, launched(model, tp) as (server, port, log):
+        click.echo(f"running {count} requests alone, then the API, the server, the API", err=True)
+        run = Run(make_cases(generator, count))
+        # Before and after, which shows how far the machine's own speed drifts.
+        measure_api = partial(api_speed, generator, run.cases, streams, min(seconds / 2, 90))
+        before = measure_api()
+        speed, memory = asyncio.run(load(run, server, port, streams, seconds))
+        held = still_held(port)
+        server.terminate()
+        status = server.wait(SILENCE_SECONDS)
+        complaints = [line for line in log.read_text().splitlines() if line[:5] != "info:"]
+        after = measure_api()
+
+    seen, share, growth = (
+        run.outcomes,
+        2 * speed / (before + after),
+        max(memory[3:]) / memory[2] - 1,
+    )
+    checks = {
+        f"errors: {seen['errors']} in {seen.total()} streams, of which {seen['left']} left early; "
+        f"{len(complaints)} other log lines; exit status {status}": not (
+            seen["errors"] or complaints or status
+        ),
+        f"answers: {seen['equal']} equal to their solo runs, {seen['different']} different": bool(
+            seen["equal"] and not seen["different"]
+        ),
+        f"memory: {memory[2]:,.1f} MiB after the warm-up, then at most {growth:+.1%}": (
+            growth <= MOST_GROWTH
+        ),
+        f"KV pages and queue places still held: {held:g}": not held,
+        f"throughput: {speed:,.0f} tokens/s, {share:.1%} of the API's ({before:,.0f} before, "
+        f"{after:,.0f} after)": share >= LEAST_SPEED,
+    }
+    for line in complaints[:20]:
+        click.echo(line, err=True)
+    for line, passed in checks.items():
+        click.echo(f"{'ok  ' if passed else 'FAIL'} {line}")
+    sys.exit(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import signal
 import sys
 from typing import Any
@@ -33,6 +34,8 @@ class _Commands(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run as the whole process."""
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         try:
             return self.main(*args, **kwargs)
         finally:

@@ -3,7 +3,7 @@
 import io
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -45,9 +45,9 @@ def generate(
         else:
             note("reading one prompt a line from stdin")
             printer.run(_lines())
-        if not printer.prompts and not printer.refused:
-            note("no prompt was given, so this is a sample; pass your own with --prompt")
-            printer.run([SAMPLE_PROMPT])
+            if not printer.prompts:
+                note("no prompt was given, so this is a sample; pass your own with --prompt")
+                printer.run([SAMPLE_PROMPT])
         settings = generator.settings
     layout = f"tp {settings.tp}" + (f", pp {settings.pp}" if settings.pp > 1 else "")
     precision = settings.quantize or settings.dtype
@@ -59,33 +59,28 @@ def _lines() -> Iterator[str]:
     source = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if sys.stdin else io.BytesIO()
     text = io.TextIOWrapper(source, encoding="utf-8-sig")
     try:
-        yield from _prompts(text)
+        yield from (line.removesuffix("\n") for line in text if line.strip())
     except UnicodeDecodeError:
         raise ValueError("stdin is not UTF-8 text") from None
     finally:
         text.detach()
 
 
-def _prompts(lines: Iterable[str]) -> Iterator[str]:
-    return (line.removesuffix("\n") for line in lines if line.strip())
-
-
 def _converse(printer: Printer) -> None:
     if sys.stdout.isatty():
         import readline  # noqa: F401  (gives `input` editing and history)
 
-    note("Type a prompt. Ctrl-C stops an answer; an empty line or Ctrl-D ends.")
-    while prompt := _ask():
+    note("Type a prompt, or Enter for a sample. Ctrl-C stops an answer, and Ctrl-D ends.")
+    while (prompt := _ask()) is not None:
         try:
-            printer.run([prompt])
+            printer.run([prompt or SAMPLE_PROMPT])
         except KeyboardInterrupt:
             note("")
         except ValueError as error:
-            printer.refused += 1
             note(f"error: {with_flags(str(error))}")
 
 
-def _ask() -> str:
+def _ask() -> str | None:
     try:
         if sys.stdout.isatty():
             return input("> ")
@@ -93,4 +88,4 @@ def _ask() -> str:
         return input()
     except EOFError:
         note("")
-        return ""
+        return None

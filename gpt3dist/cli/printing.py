@@ -32,7 +32,7 @@ class Printer:
         self._score, self._json = score, as_json
         self._streams = not (score or as_json) and options.get("n", 1) == 1
         self._terminal = sys.stdout.isatty()
-        self.prompts = self.refused = self._tokens = 0
+        self.prompts = self._tokens = 0
         self._seconds, self._busy_until = 0.0, 0.0
         self._first_token: float | None = None
 

@@ -53,7 +53,9 @@ class Task:
                 fields = self._fields(row)
                 prompt, own = fields.pop("prompt", None), fields.pop("options", None)
                 taken = [name for name in ("completions", "error") if fields.pop(name, None)]
-                head = _head({"id": row.line} | fields) if fields else head
+                if fields:
+                    given = fields.pop("id", None)
+                    head = _head({"id": row.line if given is None else given} | fields)
                 if taken:
                     raise ValueError(f'the field "{taken[0]}" is needed for the output; rename it')
                 if not isinstance(prompt, str | list):
@@ -137,6 +139,12 @@ def _overridden(inherited: dict[str, Any], own: Any) -> dict[str, Any]:
     """The row chooses the kind of request, and inherits only what applies to that kind."""
     if not isinstance(own, dict):
         raise ValueError('"options" must be a JSON object')
+    # Table libraries write null for what a row lacks, and 4.0 for 4.
+    own = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in own.items()
+        if value is not None
+    }
     if not isinstance(score := own.pop("score", inherited["score"]), bool):
         raise ValueError("score must be true or false")
     given = check_options(own).keys()
@@ -144,7 +152,7 @@ def _overridden(inherited: dict[str, Any], own: Any) -> dict[str, Any]:
         unfit = OPTIONS.keys() - SCORE_OPTIONS
     elif "beam_width" in given:
         unfit = _SAMPLING
-    elif "beam_width" in own or given & _SAMPLING:
+    elif given & _SAMPLING:
         unfit = _BEAMS
     else:
         unfit = set()

@@ -43,8 +43,8 @@ def test_bad_rows_become_error_rows_and_the_rest_match_the_api(run, tiny):
         ({"top_p": 0.5, "temperature": 2}, {"beam_width": 8}, {"beam_width": 8}),
         ({"beam_width": 2, "length_penalty": 2}, {"top_k": 3}, {"top_k": 3, "seed": 0}),
         ({"beam_width": 2}, {"temperature": 0}, {"temperature": 0}),
-        ({"beam_width": 2, "early_stopping": True}, {"beam_width": None}, {"seed": 0}),
-        ({"beam_width": 2}, {"n": 2}, {"beam_width": 2, "n": 2}),
+        ({"beam_width": 2}, {"beam_width": None, "top_k": None}, {"beam_width": 2}),
+        ({"beam_width": 2}, {"n": 2.0}, {"beam_width": 2, "n": 2}),
         ({"choices": ["a"], "seed": 1}, {"regex": "b+"}, {"regex": "b+", "seed": 1}),
     ],
 )

@@ -11,7 +11,7 @@ HEADER = (  # shared by the prompts, so it is computed once
     "Landmark: the Brandenburg Gate\nCity: Berlin\n"
     "Landmark: the Kremlin\nCity: Moscow\n"
 )
-QUERIES = ["the Eiffel Tower", "the Colosseum", "Times Square"]
+QUERIES = ["the Eiffel Tower", "the Vatican", "Times Square"]
 
 with Generator("openai-community/gpt2") as generator:
     [newline] = generator.encode("\n")

@@ -1,5 +1,6 @@
 """What the tests of the generation loop share."""
 
+import contextlib
 import functools
 import random
 import time
@@ -84,12 +85,25 @@ def oracle(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 
+@contextlib.contextmanager
+def _one_thread():
+    """torch's threads spin, which makes it several times slower on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 @torch.no_grad()
 def their_logprobs(model, ids):
     """[len(ids), vocabulary]"""
     return model(torch.tensor([ids])).logits[0].log_softmax(-1)
 
 
+@_one_thread()
 def their_generate(model, ids, ends, **options):
     """Each sequence's new tokens without padding, and its score if beams were searched."""
     output = model.generate(

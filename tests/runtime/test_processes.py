@@ -23,15 +23,17 @@ ENDLESS = {"max_new_tokens": 1000, "ignore_eos": True}
 
 # A script as people write them: no guard, no `with`, no `close`.
 SCRIPT = """
-import sys, gpt3dist
+import os, sys, gpt3dist
 if sys.argv[1] == "loading":
     from gpt3dist.runtime import member
     member.Rank = lambda *_: (print("there", flush=True), input())
 generator = gpt3dist.Generator("random:tiny", device="cpu", tp=2, pp=2)
+if sys.argv[1] == "forked" and not os.fork():  # as a data loader does
+    os.setsid(), os.write(1, b"there\\n"), input(), os._exit(0)
 futures = generator.submit(["a"] * 999, max_new_tokens=1000, ignore_eos=True)
-print("there", flush=True)
+os.write(1, b"there\\n")
 try:
-    futures[-1].result() if sys.argv[1] == "decoding" else input()
+    input() if sys.argv[1] == "leaving" else futures[-1].result()
 except KeyboardInterrupt:
     sys.exit("interrupted")
 """
@@ -42,7 +44,7 @@ except KeyboardInterrupt:
     [
         ("loading", signal.SIGKILL, -9, ""),
         ("decoding", signal.SIGKILL, -9, ""),
-        ("decoding", signal.SIGTERM, -15, ""),
+        ("forked", signal.SIGTERM, -15, ""),
         ("decoding", signal.SIGINT, 1, "interrupted\n"),
         ("leaving", None, 0, ""),
     ],
@@ -53,6 +55,9 @@ def test_nothing_outlives_the_launcher(tmp_path, moment, ending, status, message
     with python(script, moment, env={"TMPDIR": str(scratch)}, start_new_session=True) as launcher:
         assert launcher.stdout.readline() == "there\n"
         processes = family(launcher.pid)
+        if moment == "forked":
+            assert launcher.stdout.readline() == "there\n"
+            processes = [p for p in processes if p.pid == launcher.pid or "-c" in p.cmdline()]
         assert len(processes) == 5  # with the supervisor
         assert not any("/dev/shm" in part.path for p in processes for part in p.memory_maps())
         if ending:
@@ -61,7 +66,7 @@ def test_nothing_outlives_the_launcher(tmp_path, moment, ending, status, message
             print(file=launcher.stdin, flush=True)
         assert launcher.wait(60) == status
         assert_all_end(processes)
-        assert launcher.stderr.read() == message
+        assert launcher.communicate("\n")[1] == message
     assert not list(scratch.iterdir())
 
 

@@ -12,8 +12,8 @@ from gpt3dist.generator import Generator
 from gpt3dist.server.call import Work
 
 _SETTLE_SECONDS = 0.001  # for the rest of a step's chunks
-# A write takes a core and the GIL from the engine for about a fiftieth of this.
-_PAUSE_SECONDS_A_STREAM = 0.002
+# A write takes a core and the GIL from the engine for about a hundredth of this.
+_PAUSE_SECONDS_A_STREAM = 0.004
 _LONGEST_PAUSE_SECONDS = 0.25
 
 
@@ -105,7 +105,10 @@ class Job:
         self._chunks.append((index, chunk))
         if not self._announced:
             self._announced = True
-            self._doorbell.ring(self._news)
+            if self.first_chunk_at:
+                self._doorbell.ring(self._news)
+            else:  # a reader notices the wait for the first most
+                self._loop.call_soon_threadsafe(self._news.set)
 
     def _on_done(self, _: Future[list[Any]]) -> None:
         if not self._cancelled:  # at once, because the client's next request may be waiting

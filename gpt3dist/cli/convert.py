@@ -7,6 +7,7 @@ import click
 from gpt3dist import checkpoint
 from gpt3dist.cli.flags import some_generator_flags
 from gpt3dist.cli.reporting import note
+from gpt3dist.runtime.launcher import launched_rank
 
 
 @click.command()
@@ -28,5 +29,7 @@ def convert(model: str, out: str, to: str, tp: int, engine: dict[str, Any]) -> N
 
     OUT must be a new or empty folder. It is written completely or not at all.
     """
+    if launched_rank():
+        return
     checkpoint.convert(model, out, to=to, tp=tp, **engine)
     note(f"wrote {out}")

@@ -7,6 +7,7 @@ import click
 
 from gpt3dist.cli.flags import some_generator_flags
 from gpt3dist.cli.reporting import inert
+from gpt3dist.runtime.launcher import launched_rank
 from gpt3dist.runtime.settings import Settings, parse_kv_memory
 
 
@@ -34,6 +35,8 @@ def inspect(model: str, memory: int | None, as_json: bool, engine: dict[str, Any
 
     No weights are read and no memory is taken.
     """
+    if launched_rank():
+        return
     tokenizer, lora = engine.pop("tokenizer", None), engine.pop("lora", None)
     settings = Settings(**engine).located(model, tokenizer, lora)
 

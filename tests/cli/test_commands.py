@@ -147,3 +147,11 @@ def test_inspect_plans_a_model_that_cannot_be_loaded():
     assert found["room"]["kv_tokens"] == (80 * 2**30 - weights) // kv
     assert found["exchanged_per_token"]["sum_bytes"] == 193 * 12288 * 4
     assert "too large" in run(*flags, "--memory", "16GiB").stdout
+
+
+def test_only_rank_0_inspects_or_converts(tmp_path, monkeypatch):
+    for name, value in {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "a", "MASTER_PORT": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    assert not run("inspect", "random:tiny").output
+    assert not run("convert", "random:tiny", tmp_path / "out").output
+    assert not any(tmp_path.iterdir())

@@ -35,10 +35,10 @@ class Loop:
 
     def __init__(self, runner: Runner, context: int, speculate: bool) -> None:
         self.error: BaseException | None = None  # why it has stopped
-        self._runner, self._context = runner, context
-        self._speculate = speculate and runner.exact and runner.capacity.depth == 1
-        self._steps = self._rows = 0
-        self.reset()
+        self._runner, self._steps, self._rows = runner, 0, 0
+        self._scheduler = Scheduler(runner.capacity, context)
+        speculate = speculate and runner.exact and runner.capacity.depth == 1
+        self._speculator = Speculator(runner, self._scheduler.pool) if speculate else None
         self._inbox: list[list[Request]] = []
         self._chores: list[tuple[Callable[[], Any], Future[Any]]] = []
         self._flying: deque[Step] = deque()
@@ -60,12 +60,6 @@ class Loop:
             self._chores.append((chore, future))
             self._changed.notify()
         return future.result()
-
-    def reset(self) -> None:
-        """Forget every prefix and draft. Only for use in a chore."""
-        self._scheduler = Scheduler(self._runner.capacity, self._context)
-        pool = self._scheduler.pool
-        self._speculator = Speculator(self._runner, pool) if self._speculate else None
 
     def stop(self, error: BaseException) -> None:
         """Fail all work, present and future, with `error` unless there was an earlier one."""

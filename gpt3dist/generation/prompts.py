@@ -40,7 +40,7 @@ def encode_prompt(prompt: Any, facts: ModelFacts, chat: bool, room: int) -> arra
         tokens = [token for token in (facts.bos_id, *facts.eos_ids) if token is not None][:1]
         if not tokens:
             raise ValueError("the prompt is empty, and the model has no token to start from")
-    for kind in set(map(type, tokens)):
+    for kind in dict.fromkeys(map(type, tokens)):
         if kind is bool or not issubclass(kind, numbers.Integral):
             raise TypeError(f"a prompt's token ids must be integers, not {kind.__name__}")
     for token in (min(tokens), max(tokens)):
@@ -62,7 +62,7 @@ def _encode(facts: ModelFacts, prompt: str | list[Any]) -> list[int]:
     tokenizer = facts.need_tokenizer("a text prompt")
     size = len(prompt if isinstance(prompt, str) else str(prompt))
     # Tokenizing is skipped only where it would be slow and could not succeed.
-    if size > 1 << 20 and (fewest := size // tokenizer.max_piece_bytes) > facts.max_positions:
+    if size > 1 << 15 and (fewest := size // tokenizer.max_piece_bytes) > facts.max_positions:
         raise ValueError(
             f"the prompt has at least {fewest} tokens, which is more than the model's context of "
             f"{facts.max_positions}"

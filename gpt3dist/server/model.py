@@ -18,7 +18,7 @@ class ServedModel:
         self.generator, self.tokenizer, self.name = generator, generator.tokenizer, name
         self.context, self.created = generator.config.max_positions, int(time.time())
         self._special = {
-            self.tokenizer.token_id(text): text.encode() for text in self.tokenizer._added_texts()
+            self.tokenizer.token_id(text): text.encode() for text in self.tokenizer.added_texts()
         }
 
     def encode(self, prompts: list[Any], encode: Callable[[Any], list[int]]) -> list[list[int]]:

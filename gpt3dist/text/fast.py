@@ -27,6 +27,9 @@ _UNSPACED = re.compile(
     "[\u3000-\u303f\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002fa1f]"
 )
 
+# From here on the batch call is used, which wakes a thread pool but releases the GIL.
+_LONG_TEXT = 4096
+
 
 class FastTokenizer(Tokenizer):
     def __init__(self, backend: tokenizers.Tokenizer, settings: Settings) -> None:
@@ -74,7 +77,9 @@ class FastTokenizer(Tokenizer):
     def _encode(self, text: str | list[str], special: bool) -> list[int]:
         try:
             words = isinstance(text, list)
-            return self._backend.encode(text, None, words, add_special_tokens=special).ids
+            if len(text) < _LONG_TEXT:
+                return self._backend.encode(text, None, words, add_special_tokens=special).ids
+            return self._backend.encode_batch_fast([text], words, special)[0].ids
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"The text holds a word outside the vocabulary ({error})") from error
 
@@ -126,7 +131,7 @@ class FastTokenizer(Tokenizer):
             text = text.removeprefix(" ")
         return text.encode()
 
-    def _added_texts(self) -> Iterable[str]:
+    def added_texts(self) -> Iterable[str]:
         return (token.content for token in self._added.values())
 
     def _save(self, folder: Path) -> dict[str, Any]:

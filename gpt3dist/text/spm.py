@@ -82,7 +82,7 @@ class SentencePieceTokenizer(Tokenizer):
 
         return [spell(piece, index) for piece, index in self._ids.items()]
 
-    def _added_texts(self) -> Iterable[str]:
+    def added_texts(self) -> Iterable[str]:
         return self._added
 
     def _save(self, folder: Path) -> dict[str, Any]:

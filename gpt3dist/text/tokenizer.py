@@ -64,7 +64,7 @@ class Tokenizer(ABC):
     @cached_property
     def max_piece_bytes(self) -> int:
         """The longest token, special ones included: n tokens spell at most n times this."""
-        return max(*map(len, self.pieces), *(len(text.encode()) for text in self._added_texts()))
+        return max(*map(len, self.pieces), *(len(text.encode()) for text in self.added_texts()))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write files that `load_tokenizer` and transformers' AutoTokenizer read."""
@@ -87,7 +87,7 @@ class Tokenizer(ABC):
     def _pieces(self) -> list[bytes]: ...
 
     @abstractmethod
-    def _added_texts(self) -> Iterable[str]: ...
+    def added_texts(self) -> Iterable[str]: ...
 
     @abstractmethod
     def _save(self, folder: Path) -> dict[str, Any]:

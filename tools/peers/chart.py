@@ -20,8 +20,9 @@ def draw(results: Record, path: Path) -> None:
     every = [row for _, rows in races for row in rows if row.lead]
     workloads = list(dict.fromkeys(row.workload for row in every))
     longest = max(1, *(row.lead for row in every))
-    size = max(9.0, 2.3 * len(races)), 1.7 + 0.32 * len(workloads)
+    size = max(9.0, 2.3 * len(races)), 2.0 + 0.32 * len(workloads)
     figure = Figure(figsize=size, layout="constrained", facecolor="white")
+    figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
     panels = figure.subplots(1, len(races), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (name, rows) in zip(panels, races, strict=True):
         leads = {workloads.index(row.workload): row.lead for row in rows if row.lead}

@@ -52,8 +52,9 @@ def python_of(engine: str, folder: Path) -> Path:
 
 def set_up(engine: str, folder: Path) -> None:
     """Create a peer's environment. llama.cpp is compiled for this machine, which takes minutes."""
-    venv.create(folder / engine, with_pip=True)
     python = python_of(engine, folder)
+    if not python.exists():
+        venv.create(folder / engine, with_pip=True)
 
     def pip(*arguments: str | Path) -> None:
         subprocess.run([python, "-m", "pip", *arguments], check=True)

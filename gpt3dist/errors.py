@@ -7,3 +7,15 @@ class CheckpointError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine cannot finish the work: a dead rank, a closed Generator, a NaN in the logits."""
+
+
+class NoRoomError(ValueError):
+    """A request could never fit the KV memory. `needed` and `room` count tokens."""
+
+    def __init__(self, needed: int, room: int | None = None) -> None:
+        self.needed = needed
+        shortage = "more than there is" if room is None else f"and there is room for {room:,}"
+        super().__init__(
+            f"this request can need {needed:,} tokens of KV memory, {shortage}; "
+            "raise kv_memory, or ask for fewer tokens or beams"
+        )

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from gpt3dist import checkpoint
+from gpt3dist import checkpoint as checkpoints
 from gpt3dist.errors import EngineError
 from gpt3dist.generation import streams
 from gpt3dist.generation.loop import Stats
@@ -17,6 +17,7 @@ from gpt3dist.generation.prompts import Prompt, as_prompts, encode_prompt
 from gpt3dist.generation.recipe import Recipe
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generation.request import Request
+from gpt3dist.generation.runner import Capacity
 from gpt3dist.generation.scheduler import check_fits
 from gpt3dist.runtime.engine import Engine, start_engine
 from gpt3dist.runtime.settings import Settings, parse_kv_memory
@@ -97,7 +98,7 @@ class Generator:
         if vocab_size is not None:
             vocab_size = integer(1, 2**31).check("vocab_size", vocab_size)
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-            tokenizer = load_tokenizer(checkpoint.resolve_tokenizer(tokenizer))
+            tokenizer = load_tokenizer(checkpoints.resolve_tokenizer(tokenizer))
         speculating, self = _speculating(speculate), cls.__new__(cls)
         hosting = Hosting(LiveModel(model), settings, speculating, tokenizer, vocab_size)
         self._adopt(HostedEngine(hosting))
@@ -165,13 +166,13 @@ class Generator:
 
     def state_dict(self, to: str = "hf") -> "Mapping[str, Tensor]":
         """The whole model's tensors, with any adapter merged."""
-        return checkpoint.state_dict(self._engine.checkpoint, to=to)
+        return checkpoints.state_dict(self.checkpoint, to=to)
 
     def save_pretrained(self, folder: StrPath, to: str = "hf", tp: int = 1) -> None:
         """Export the model, with any adapter merged, in the precision that it is running in."""
-        settings = self.settings
-        precision = {"dtype": settings.dtype, "quantize": settings.quantize}
-        checkpoint.export(self._engine.checkpoint, folder, to=to, tp=tp, **precision)
+        dtype = self.settings.dtype
+        quantize = self.settings.quantize if to == "hf" else None  # no other format holds int8
+        checkpoints.export(self.checkpoint, folder, to=to, tp=tp, dtype=dtype, quantize=quantize)
 
     def stats(self) -> Stats:
         return self._engine.loop.stats()
@@ -179,6 +180,15 @@ class Generator:
     @property
     def config(self) -> "GPT3Config":
         return self._engine.checkpoint.config
+
+    @property
+    def checkpoint(self) -> "checkpoints.Checkpoint":
+        return self._engine.checkpoint
+
+    @property
+    def capacity(self) -> Capacity:
+        """The KV pages, and the sequences that make a full batch."""
+        return self._engine.member.capacity
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -225,7 +235,7 @@ class Generator:
             try:
                 tokens = encode_prompt(prompt, facts, recipe.options.chat, room=not scoring)
                 requests.append(Request(tokens, recipe, index, scoring))
-                check_fits(requests[-1], self._engine.member.capacity)
+                check_fits(requests[-1], self.capacity)
             except (TypeError, ValueError) as error:
                 error.args = (f"prompt {index}: {error}",) if len(prompts) > 1 else error.args
                 raise

@@ -12,6 +12,7 @@ import click
 from gpt3dist import server
 from gpt3dist.cli.flags import flag, generator_flags
 from gpt3dist.generator import Generator
+from gpt3dist.runtime.launcher import launched_rank
 
 
 def _limit_flags(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +55,7 @@ def serve(
     logging.getLogger(server.__name__).setLevel(logging.INFO)
 
     # The port is taken before the model loads. torchrun's other ranks never serve.
-    leads = os.environ.get("RANK", "0") == "0"
+    leads = launched_rank() == 0
     with (
         server.listen(host, port) if leads else contextlib.nullcontext() as listener,
         Generator(**engine) as generator,

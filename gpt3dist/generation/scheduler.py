@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gpt3dist.errors import NoRoomError
 from gpt3dist.generation.beams import BeamGroup
 from gpt3dist.generation.group import Group, GrowingGroup, worst_case
 from gpt3dist.generation.pages import PagePool, pages_for
@@ -29,12 +30,7 @@ def _width(request: Request, capacity: Capacity) -> int:
 
 def check_fits(request: Request, capacity: Capacity) -> None:
     if (pages := worst_case(request, _width(request, capacity))) > capacity.pages:
-        mib = capacity.page_bytes / 2**20
-        raise ValueError(
-            f"this request can need {pages * PAGE_TOKENS:,} tokens of KV memory "
-            f"({pages * mib:,.1f} MiB) and there is room for {capacity.pages * PAGE_TOKENS:,} "
-            f"({capacity.pages * mib:,.1f} MiB); raise kv_memory, or ask for fewer tokens or beams"
-        )
+        raise NoRoomError(pages * PAGE_TOKENS, capacity.pages * PAGE_TOKENS)
 
 
 def _groups(request: Request, capacity: Capacity) -> list[Group]:

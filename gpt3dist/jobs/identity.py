@@ -52,7 +52,7 @@ class ModelIdentity:
 
     def __init__(self, generator: Generator, outputs: set[Path]) -> None:
         settings = generator.settings
-        self._checkpoint = generator._engine.checkpoint
+        self._checkpoint = generator.checkpoint
         self._arithmetic = {
             "dtype": settings.dtype,
             "quantize": settings.quantize,

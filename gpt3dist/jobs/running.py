@@ -92,7 +92,7 @@ def run_job(
             out.resume()
         writer = _Writer(out, source, job, None if out.saved else identity.describe())
         rows = itertools.islice(source.rows(), out.rows, None)
-        runs = dealer.answers(rows, generator._engine.member.capacity.batch, _WRITE_SECONDS)
+        runs = dealer.answers(rows, generator.capacity.batch, _WRITE_SECONDS)
         return writer.run(runs, stack.enter_context(_bar(progress, out.rows, source.count)))
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpt3dist.errors import EngineError
+from gpt3dist.errors import EngineError, NoRoomError
 from gpt3dist.generation.options import OPTIONS, SCORE_OPTIONS, check_options
 from gpt3dist.generation.records import Completion
 from gpt3dist.generator import Generator
@@ -19,7 +19,6 @@ _CONSTRAINTS = {"choices", "regex", "json_schema"}
 _SAMPLING = {name for name, option in OPTIONS.items() if option["use"] == "sampling"}
 _BEAMS = {name for name, option in OPTIONS.items() if option["use"] == "beams"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_KV_FIGURES = re.compile(r"(?<= of KV memory) \(.*(?=; raise kv_memory)")  # they vary with tp
 
 
 class Answer(NamedTuple):
@@ -84,7 +83,9 @@ class Task:
         except (ValueError, TypeError, EngineError) as error:
             if isinstance(error, EngineError) and generator.error:
                 raise
-            message = to_json(f"line {row.line}: {_KV_FIGURES.sub('', str(error))}")
+            # The room varies with tp, so the row leaves it out.
+            reason = NoRoomError(error.needed) if isinstance(error, NoRoomError) else error
+            message = to_json(f"line {row.line}: {reason}")
             return Answer(row.number, f'{head}, "error": {message}}}\n'.encode(), True, 0)
 
     def _fields(self, row: Row) -> dict[str, Any]:

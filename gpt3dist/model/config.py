@@ -36,8 +36,8 @@ class GPT3Config:
     scale_by_inverse_layer: bool = False  # scores really are divided by the layer number
     sliding_windows: tuple[int, ...] = ()  # one a layer, 0 for none; empty if no layer has one
 
-    # Megatron's guards against fp16 overflow. Scores and residuals are always fp32 here, which
-    # gives the result that these ask for; they are kept so that an export carries them.
+    # Megatron's guards against fp16 overflow, for training in 16 bits. When generating, scores
+    # and residuals are always fp32, which gives the result that these ask for.
     query_key_layer_scaling: bool = False
     fp32_residual: bool = False
 

@@ -10,8 +10,9 @@ from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.ops.interface import Backend
+from gpt3dist.ops.native import weights as native
 from gpt3dist.ops.plan import PAGE_TOKENS
-from gpt3dist.ops.reference.int8 import INT8_RUN
+from gpt3dist.ops.reference import int8
 from gpt3dist.runtime.host import free_memory
 from gpt3dist.runtime.placement import cards
 from gpt3dist.runtime.settings import MAX_RANKS, Settings
@@ -32,12 +33,13 @@ def shards(settings: Settings, config: GPT3Config) -> list[Shard]:
 def weight_bytes(settings: Settings, shard: Shard) -> int:
     """For settled settings."""
     total, floats = 0.0, getattr(torch, settings.dtype).itemsize
+    run = native.INT8_RUN if settings.backend == "native" else int8.INT8_RUN
     head = "word_embeddings.weight" if shard.config.tied_head else "head.weight"
     for name, spec in canonical_tensors(shard.config).items():
         if not shard.holds(name):
             continue
         packed = name.startswith("layers.") or (name == head and settings.backend == "native")
-        each = 1 + 4 / INT8_RUN if settings.quantize and packed else floats
+        each = 1 + 4 / run if settings.quantize and packed else floats
         total += math.prod(len(shard.span(axis)) for axis in spec.axes) * (
             each if spec.axes[1:] else 4
         )

@@ -11,7 +11,7 @@ from gpt3dist.ops.interface import Weight
 INT8_RUN = 64  # inputs that share a scale
 
 
-def run_length(chunk: int, run: int = INT8_RUN) -> int:
+def run_length(chunk: int, run: int) -> int:
     """A run never crosses a row-parallel layer's chunks, so no scale depends on the degree."""
     return chunk if chunk % run else run
 
@@ -34,7 +34,7 @@ class Int8Matrix(nn.Module):
 
     def __init__(self, parts: Sequence[Weight], chunk: int, device: torch.device) -> None:
         super().__init__()
-        self.run = run_length(chunk)
+        self.run = run_length(chunk, INT8_RUN)
         values, scales = zip(*(self._quantize(part, device) for part in parts), strict=True)
         self.register_buffer("values", torch.cat(values))
         self.register_buffer("scales", torch.cat(scales))

@@ -36,7 +36,7 @@ def run_stage(name: str, arguments: list[str], seconds: float, output: Path) -> 
 
 
 def main() -> int:
-    deadline, stages = time.monotonic() + SECONDS, [*TESTS, *BENCHMARKS]
+    stages = [*TESTS, *BENCHMARKS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse at tiny sizes, interpreted")
     parser.add_argument("--only", nargs="+", choices=stages, default=stages, help="stages to run")
@@ -44,6 +44,8 @@ def main() -> int:
         "--output", type=Path, default=ROOT / "build/gpu-check", help="folder for logs and figures"
     )
     options = parser.parse_args()
+    slack = 4 if options.cpu else 1  # the interpreter is slow
+    deadline = time.monotonic() + SECONDS * slack
     os.environ.update(HF_HUB_OFFLINE="1", TRITON_INTERPRET=str(int(options.cpu)))
     if options.cpu:  # tiny tensors gain nothing from threads
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -63,14 +65,14 @@ def main() -> int:
     figures.write_text("")
 
     def test(name: str) -> bool:
-        return run_stage(name, ["-m", "pytest", "-q", TESTS[name]], TEST_SECONDS, output)
+        return run_stage(name, ["-m", "pytest", "-q", TESTS[name]], TEST_SECONDS * slack, output)
 
     with ThreadPoolExecutor() as pool:  # the tests mostly wait for the compiler
         passed = list(pool.map(test, [name for name in TESTS if name in options.only]))
     for name, limit in BENCHMARKS.items():
         if name in options.only:
             arguments = ["-m", "gpt3dist.bench.gpu", name, "cpu" if options.cpu else "cuda"]
-            seconds = max(0, min(limit, deadline - time.monotonic()))
+            seconds = max(0, min(limit * slack, deadline - time.monotonic()))
             passed.append(run_stage(name, [*arguments, str(figures)], seconds, output))
     print(f"\n{tables(dict(map(json.loads, figures.read_text().splitlines())))}\n")
     print(f"{sum(passed)} of {len(passed)} stages passed. Logs and figures are in {output}")

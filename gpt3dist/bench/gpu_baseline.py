@@ -12,8 +12,9 @@ from gpt3dist.checkpoint.shapes import PRESETS
 class Baseline:
     def __init__(self, preset: str, device: torch.device) -> None:
         # With no end token, every call generates all of its tokens.
-        settings = PRESETS[preset] | {"bos_token_id": None, "eos_token_id": None}
-        config = transformers.AutoConfig.for_model(**settings)
+        config = transformers.AutoConfig.for_model(
+            **PRESETS[preset], bos_token_id=None, eos_token_id=None
+        )
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         self._model, self._device = model.eval(), device

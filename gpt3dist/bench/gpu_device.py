@@ -39,8 +39,8 @@ def measure_device(device: torch.device) -> Iterator[tuple[str, float | str]]:
 
 def _layer(multiply: Callable[..., Tensor], inputs: list[Tensor], weights: list[Tensor]) -> None:
     """The four products of a LLaMA layer."""
-    epilogues = [(None, torch.bfloat16), (None, torch.float32)]
-    epilogues += [("swiglu", torch.bfloat16), (None, torch.float32)]
+    partial_sum = None, torch.float32
+    epilogues = (None, torch.bfloat16), partial_sum, ("swiglu", torch.bfloat16), partial_sum
     for x, weight, epilogue in zip(inputs, weights, epilogues, strict=True):
         multiply(x, weight, None, *epilogue)
 

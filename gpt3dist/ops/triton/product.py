@@ -170,11 +170,11 @@ def kernel_product(
     widths = (32,) if activation == "swiglu" else (64, 32)
     block_columns = next((n for n in widths if row_blocks * width >= n * _PROGRAMS), 16)
     lines = block_rows + block_columns * outputs // width  # of x and the weight, in one step
+    x_scales = scales = None
     if isinstance(matrix, Int8Matrix):
         x, x_scales = quantize(x, matrix.run)
         scales, step = matrix.scales.T.contiguous(), matrix.run
     else:
-        x_scales = scales = None
         step = 32 if x.dtype == torch.float32 else 16384 // triton.next_power_of_2(max(64, lines))
     block_step = max(32, triton.next_power_of_2(step))  # the least depth of an int8 product
     stages = _STAGED_BYTES // (lines * block_step * weight.element_size())

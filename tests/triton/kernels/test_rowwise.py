@@ -39,9 +39,11 @@ def test_add_norm(dtype, rows, width, kind, adds):
 def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
     ours, twin = TritonBackend(dtype, quantization, DEVICE), TorchBackend(F32, quantization)
     layout = {"gated": activation == "swiglu", "chunk": chunk}
+    # torch's division may differ in the last place between devices, and with it an int8 weight.
+    matrix = TorchBackend(F32, quantization, DEVICE).matrix(weights, **layout).cpu()
     return (
         ours.linear(moved(x), ours.matrix(weights, **layout), moved(bias), activation),
-        twin.linear(x, twin.matrix(weights, **layout), bias, activation),
+        twin.linear(x, matrix, bias, activation),
     )
 
 

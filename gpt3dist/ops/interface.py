@@ -23,6 +23,7 @@ class Group(Protocol):
 
     rank: int
     size: int
+    capturable: bool  # its collectives can be part of a CUDA graph
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Sum over ranks, in place."""

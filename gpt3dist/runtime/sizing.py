@@ -53,6 +53,7 @@ def plan_capacity(
     if settings.device == "cpu":
         free, sharing, place, share = free_memory(), local, "this host", 0.5
     else:  # the first card has the most ranks and the largest shards
+        torch.cuda.empty_cache()  # an earlier Generator's memory
         free = torch.cuda.mem_get_info(ops.device)[0]
         sharing, place, share = local[:: len(cards(settings.device))], "a card", 0.9
         free -= min(free // 2, len(sharing) * _GPU_WORKSPACE)

@@ -26,6 +26,7 @@ $(BIN)/pip:
 .venv/installed: pyproject.toml constraints.txt $(SOURCES) | $(BIN)/pip
 	@echo "Installing into .venv and compiling the kernels; the first time takes a minute or two." >&2
 	$(PIP) --editable .
+	$(BIN)/python -m compileall -q gpt3dist
 	@touch $@
 
 # The extra's packages by themselves, so that the kernels are not compiled a second time.

@@ -11,7 +11,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
+AVX512 = [*AVX2, "-mprfchw", *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
 INSTRUCTION_SETS = {
     "x86_64": {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]},
     "aarch64": {"neon": ["-march=armv8.2-a+dotprod"]},

@@ -57,8 +57,9 @@ bool read_plan(const int32_t* plan, int64_t length, const Limits& limits, Step& 
     if (rows > limits.rows || outputs > limits.outputs || outputs > rows) return false;
     if (HEADER + 3 * rows + outputs + 2 * copies + pages != length) return false;
     const int32_t *tokens = plan + HEADER, *rest = tokens + 3 * rows;
-    step = {plan[1], plan[2], plan[3], tokens, tokens + rows, tokens + 2 * rows,
-            rest,    rest + outputs,   rest + outputs + 2 * copies};
+    step = {plan[1], plan[2],        plan[3],
+            tokens,  tokens + rows,  tokens + 2 * rows,
+            rest,    rest + outputs, rest + outputs + 2 * copies};
     for (int row = 0; row < rows; row++)
         if (step.tables[row] < 0 ||
             int64_t(step.tables[row]) + step.positions[row] / PAGE_TOKENS >= pages)
@@ -91,6 +92,7 @@ Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
             case POSITIONS: kernels.lookup(pool, *op, step.positions, rows); break;
             case LINEAR: kernels.linear(pool, *op, rows); break;
             case ADD_NORM: kernels.add_norm(pool, *op, rows); break;
+            case REFINE: kernels.refine(pool, *op, rows); break;
             case REDUCE:
                 if (!kernels.reduce(pool, *op, rows)) return ABORTED;
                 break;
@@ -119,8 +121,7 @@ Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
 }
 
 // Allocation is all that can throw.
-template <class Body>
-Status guarded(Body body) {
+template <class Body> Status guarded(Body body) {
     try {
         return body();
     } catch (const std::exception&) {
@@ -154,7 +155,8 @@ int64_t g3_matrix_bytes(const Kernels* kernels, const Matrix* matrix) {
 Status g3_pack(Engine* engine, const Matrix* target, const Source* parts, int count,
                const Matrix* packed, const float* gain, const float* mean, float* mean_product) {
     return guarded([&] {
-        engine->kernels.pack(&engine->pool, *target, parts, count, packed, gain, mean, mean_product);
+        engine->kernels.pack(&engine->pool, *target, parts, count, packed, gain, mean,
+                             mean_product);
         return OK;
     });
 }

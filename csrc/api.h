@@ -11,7 +11,17 @@ enum Status : int32_t { OK, BAD_PLAN, BAD_RULE, OUT_OF_MEMORY, ABORTED };
 enum Format : int32_t { F32, F16, BF16, I8, I4, F64 };
 enum Activation : int32_t { IDENTITY, GELU_TANH, GELU_ERF, SQUARED_RELU, SWIGLU };
 enum NormKind : int32_t { NO_NORM, LAYER_NORM, RMS_NORM };
-enum OpKind : int32_t { WORDS, POSITIONS, LINEAR, REDUCE, ADD_NORM, ATTENTION, TAKE_OUTPUTS, SYNC };
+enum OpKind : int32_t {
+    WORDS,
+    POSITIONS,
+    LINEAR,
+    REDUCE,
+    ADD_NORM,
+    ATTENTION,
+    TAKE_OUTPUTS,
+    REFINE,
+    SYNC
+};
 
 // Activations. A row is `width` values in padded runs of `run`; an I8 row ends with a RunInfo
 // for each run. Producers write the format that the consuming product reads.
@@ -26,7 +36,7 @@ struct Buffer {
 // A strided [rows, inputs] matrix as stored in a checkpoint.
 struct Source {
     const char* data;
-    const float* scales;  // [rows] when I8
+    const float* scales;               // [rows] when I8
     int64_t row_stride, input_stride;  // elements
     int32_t format, rows;
 };
@@ -67,8 +77,8 @@ struct Meeting {
 };
 
 struct Peers {
-    Meeting* meeting;  // null for a rank that sums alone
-    char* sums;        // [rows, width] fp32, shared
+    Meeting* meeting;     // null for a rank that sums alone
+    char* sums;           // [rows, width] fp32, shared
     int64_t slot_stride;  // bytes from one rank's partial sums to the next's
     int32_t rank, size, may_spin;
 };

@@ -27,6 +27,8 @@ struct Tile {
     const int32_t* rows;
     int32_t first, count;  // among the rows that attend
     int32_t first_segment, end_segment;
+    int32_t first_relative,
+        relatives;  // the adjacent tiles that start on its page, itself included
 };
 
 struct Tiling {
@@ -52,6 +54,7 @@ struct Kernels {
     void (*linear)(Pool*, const Op&, int rows);
     bool (*reduce)(Pool*, const Op&, int rows);
     void (*add_norm)(Pool*, const Op&, int rows);
+    void (*refine)(Pool*, const Op&, int rows);
     void (*attention)(Pool*, const Op&, const Step&, const Tiling&);
     void (*sample)(Pool*, const Buffer& logits, const Rules&, Choice* out);
     void (*best)(Pool*, const Buffer& logits, const Rules&, const int32_t* sizes,

@@ -26,8 +26,14 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, int heads)
         }
         const int first_segment = int(segments_.size());
         split(0, int(sequences_.size()), 0);
-        tiles_.push_back({&rows_[first], first, end - first, first_segment, int(segments_.size())});
+        const bool related =
+            first && pages_[step.tables[rows_[first - 1]]] == pages_[sequences_[0].table];
+        const int first_relative = related ? tiles_.back().first_relative : int(tiles_.size());
+        tiles_.push_back({&rows_[first], first, end - first, first_segment, int(segments_.size()),
+                          first_relative, 0});
+        tiles_[first_relative].relatives++;
     }
+    for (Tile& tile : tiles_) tile.relatives = tiles_[tile.first_relative].relatives;
     return {tiles_.data(), segments_.data(), int(tiles_.size()), most_rows, longest};
 }
 

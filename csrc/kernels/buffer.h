@@ -1,5 +1,15 @@
 // Writing activations in the format that their consumer reads.
 
+INLINE int element_bytes(int format) {
+    return format == F64 ? 8 : format == F32 ? 4 : format == I8 ? 1 : 2;
+}
+
+// Activations were often last touched by another core, and are slow to arrive unless asked for.
+template <bool WRITE = false> INLINE void prefetch_bytes(const void* start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64)
+        __builtin_prefetch(static_cast<const char*>(start) + at, WRITE);
+}
+
 template <class T = float> INLINE T* row_of(const Buffer& buffer, int64_t row) {
     return reinterpret_cast<T*>(buffer.data + row * buffer.stride);
 }
@@ -42,20 +52,41 @@ INLINE RunInfo quantize_run(char* to, float* x, int count, bool rotated) {
     return {scale, scale * int32_t(total), int32_t(-total * Int8::BIAS)};
 }
 
-// Writes columns [first, first + count) of a row. x is padded to PAD. Int8 rows take whole runs,
-// and overwrite x.
-void write_row(const Buffer& buffer, int row, int first, float* x, int count) {
-    char* to = row_of<char>(buffer, row);
-    const Runs runs(buffer.width, buffer.run);
-    const bool gapless = buffer.format != I8 && runs.padded == runs.run;
-    for (int run = first / runs.run, done = 0; done < count; run++) {
-        const int at = gapless ? first : run * runs.padded;
-        const int length = gapless ? count : runs.length(run);
-        if (buffer.format == F32) write_floats<F32>(to, at, x + done, length);
-        if (buffer.format == BF16) write_floats<BF16>(to, at, x + done, length);
+// Writes columns [first, first + count) of any row. Int8 rows take whole runs.
+struct RowWriter {
+    const Buffer buffer;
+    const Runs runs;
+    const int first, count, first_run, infos;
+
+    RowWriter(const Buffer& buffer, int first, int count)
+        : buffer(buffer),
+          runs(buffer.width, max(buffer.run, 1)),
+          first(first),
+          count(count),
+          first_run(first / runs.run),
+          infos(runs.padded_width()) {}
+
+    INLINE void prepare(int row) const {
+        const int size = element_bytes(buffer.format);
+        prefetch_bytes<true>(row_of<char>(buffer, row) + first * size, count * size);
         if (buffer.format == I8)
-            store(to + runs.padded_width() + run * sizeof(RunInfo),
-                  quantize_run(to + at, x + done, length, buffer.rotated));
-        done += length;
+            prefetch_bytes<true>(row_of<char>(buffer, row) + infos + first_run * sizeof(RunInfo),
+                                 1);
     }
-}
+
+    // x is padded to PAD, and is overwritten if the row is int8.
+    INLINE void operator()(int row, float* x) const {
+        char* to = row_of<char>(buffer, row);
+        const bool gapless = buffer.format != I8 && runs.padded == runs.run;
+        for (int run = first_run, done = 0; done < count; run++) {
+            const int at = gapless ? first : run * runs.padded;
+            const int length = gapless ? count : runs.length(run);
+            if (buffer.format == F32) write_floats<F32>(to, at, x + done, length);
+            else if (buffer.format == BF16) write_floats<BF16>(to, at, x + done, length);
+            else
+                store(to + infos + run * sizeof(RunInfo),
+                      quantize_run(to + at, x + done, length, buffer.rotated));
+            done += length;
+        }
+    }
+};

@@ -46,7 +46,8 @@ bool has_edits(const Rule& rule) {
 
 // Writes value(logit) with the rule's edits to `out`; excluded ids get minus infinity.
 template <class Value>
-void edit(float* out, const float* x, int count, const Rule& rule, const Rules& rules, Value value) {
+void edit(float* out, const float* x, int count, const Rule& rule, const Rules& rules,
+          Value value) {
     const auto for_ids = [&](const int32_t* range, auto body) {
         for (int i = range[0]; i < range[1]; i++) body(rules.ids[i]);
     };
@@ -90,7 +91,8 @@ struct Leaders {
             return;
         }
         int at = size++;
-        for (; at && entry.worse_than(entries[(at - 1) / 2]); at = (at - 1) / 2) entries[at] = entries[(at - 1) / 2];
+        for (; at && entry.worse_than(entries[(at - 1) / 2]); at = (at - 1) / 2)
+            entries[at] = entries[(at - 1) / 2];
         entries[at] = entry;
     }
 
@@ -101,7 +103,8 @@ struct Leaders {
     }
 
     // Offers make(id, score(x[id])) for the ids that can still enter.
-    template <class Score, class Make> INLINE void scan(const float* x, int count, Score score, Make make) {
+    template <class Score, class Make>
+    INLINE void scan(const float* x, int count, Score score, Make make) {
         vf least = splat(floor());
         for_vectors(x, count, -INF, [&](int i, vf values) LAMBDA {
             const vf scores = score(values);
@@ -110,6 +113,14 @@ struct Leaders {
                 if (scores[lane] >= least[0]) offer(make(i + lane, scores[lane]));
             least = splat(floor());
         });
+    }
+
+    void scan(const float* x, int count) {
+        scan(
+            x, count, [](vf y) LAMBDA { return y; },
+            [](int id, float y) {
+                return Entry{y, uint32_t(id), 0};
+            });
     }
 
 private:
@@ -124,8 +135,8 @@ private:
     }
 };
 
-void logprobs(Pool* pool, const Buffer& logits, const int32_t* rows, const int32_t* tokens, int count,
-              float* out) {
+void logprobs(Pool* pool, const Buffer& logits, const int32_t* rows, const int32_t* tokens,
+              int count, float* out) {
     parallel(pool, count, 0, true, [&](int64_t i, char*) {
         const float* x = row_of(logits, rows[i]);
         const Normalizer normalizer(x, logits.width);

@@ -10,7 +10,9 @@ struct FloatFormat {
     static constexpr bool QUANTIZED = false;
     static constexpr int ROWS = MR;
     static constexpr Format READS = F32;  // of the activations
-    static INLINE vf add(vf sum, vi weights, vi inputs) { return fma(vf(weights), vf(inputs), sum); }
+    static INLINE vf add(vf sum, vi weights, vi inputs) {
+        return fma(vf(weights), vf(inputs), sum);
+    }
 };
 
 struct Float32 : FloatFormat {
@@ -23,7 +25,9 @@ struct Float32 : FloatFormat {
 // Not interleaved: a vector's bytes hold all first inputs, then all second ones.
 struct Float16 : FloatFormat {
     static constexpr int INPUTS = 2, PARTS = 2;
-    static INLINE vf get(const char* at, int input) { return from_f16(load<vh>(at + input * 2 * W)); }
+    static INLINE vf get(const char* at, int input) {
+        return from_f16(load<vh>(at + input * 2 * W));
+    }
     static INLINE vi weights(const char* at, int part) { return vi(get(at, part)); }
     // Writing the first input clears the second, so that stale memory is never multiplied.
     static INLINE void put(char* at, int input, vf x) {
@@ -112,7 +116,9 @@ struct Int8 : IntFormat {
 // a weight is level * first + second.
 struct Int4 : IntFormat {
     static constexpr int INPUTS = 8, PARTS = 2;
-    static INLINE vi weights(const char* at, int part) { return load<vi>(at) >> 4 * part & 0x0f0f0f0f; }
+    static INLINE vi weights(const char* at, int part) {
+        return load<vi>(at) >> 4 * part & 0x0f0f0f0f;
+    }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<true>(sum, w, x); }
     static INLINE vi start(const RunInfo&) { return vi{}; }
     static INLINE vf finish(vf total, vi sum, vf scales, const RunInfo& run) {
@@ -133,9 +139,7 @@ template <class Body> INLINE void with_format(int format, Body body) {
     if (format == I4) body(Int4{});
 }
 
-template <int N> struct Constant {
-    static constexpr int value = N;
-};
+template <int N> struct Constant { static constexpr int value = N; };
 
 // Calls body(Constant<count>) for a count from 1 to MOST.
 template <int MOST, class Body> INLINE void with_count(int count, Body body) {
@@ -153,11 +157,12 @@ INLINE void multiply_add(typename F::Sum (&sums)[ROWS][VECTORS], const char* row
         each_step(step);
         UNROLL for (int part = 0; part < F::PARTS; part++, rows += 4) {
             vi weights[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = F::weights(weights_at(step, v), part);
+            UNROLL for (int v = 0; v < VECTORS; v++) weights[v] =
+                F::weights(weights_at(step, v), part);
             UNROLL for (int r = 0; r < ROWS; r++) {
                 const vi inputs = splat(load<int32_t>(rows + r * stride));
-                UNROLL for (int v = 0; v < VECTORS; v++)
-                    sums[r][v] = F::add(sums[r][v], weights[v], inputs);
+                UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
+                    F::add(sums[r][v], weights[v], inputs);
             }
         }
     }
@@ -184,6 +189,7 @@ template <class F> struct Panels {
         : runs(matrix.inputs, matrix.run),
           count(ceil_div(matrix.outputs, NR) * (matrix.gated ? 2 : 1)),
           run_bytes((runs.padded / F::INPUTS + F::QUANTIZED) * STEP_BYTES),
-          bytes(int64_t(runs.padded_width() / F::INPUTS + runs.count * F::QUANTIZED) * STEP_BYTES) {}
+          bytes(int64_t(runs.padded_width() / F::INPUTS + runs.count * F::QUANTIZED) * STEP_BYTES) {
+    }
     int steps(int run) const { return runs.padded_length(run) / F::INPUTS; }
 };

@@ -1,7 +1,5 @@
 // Packing weights, a panel at a time, through fp32 scratch of [inputs, NR].
 
-int element_bytes(int format) { return format == F32 ? 4 : format == I8 ? 1 : 2; }
-
 INLINE vf load_stored(const char* from, int format) {
     if (format == F32) return load(from);
     if (format == I8) return to_float(__builtin_convertvector(load<vb>(from), vi));
@@ -28,14 +26,16 @@ void read_columns(float* panel, int inputs, int column, const Source& source, in
     const auto put = [&](int input, int first, vf x) LAMBDA {
         float* to = panel + int64_t(input) * NR + column + first;
         if (count - first >= W) store(to, x);
-        else for (int i = 0; i < count - first; i++) to[i] = x[i];
+        else
+            for (int i = 0; i < count - first; i++) to[i] = x[i];
     };
     if (source.input_stride != 1) {
         for (int input = 0; input < inputs; input++)
             for (int first = 0; first < count; first += W) {
                 __builtin_prefetch(stored_at(source, row + first, input + 8));
-                put(input, first, gather_stored(stored_at(source, row + first, input), source.format,
-                                                source.row_stride, count - first));
+                put(input, first,
+                    gather_stored(stored_at(source, row + first, input), source.format,
+                                  source.row_stride, count - first));
             }
         return;
     }
@@ -48,8 +48,8 @@ void read_columns(float* panel, int inputs, int column, const Source& source, in
                 block[i] = gather_stored(from, source.format, 1, inputs - input);
             }
             transpose(block);
-            UNROLL for (int i = 0; i < W; i++)
-                if (input + i < inputs) put(input + i, first, block[i]);
+            UNROLL for (int i = 0; i < W; i++) if (input + i < inputs)
+                put(input + i, first, block[i]);
         }
 }
 
@@ -66,12 +66,14 @@ void read_panel(float* panel, float* scales, const Matrix& matrix, int64_t index
         if (from >= to) continue;
         read_columns(panel, matrix.inputs, from - first, *part, from - start, to - from);
         if (part->scales)
-            for (int64_t row = from; row < to; row++) scales[row - first] = part->scales[row - start];
+            for (int64_t row = from; row < to; row++)
+                scales[row - first] = part->scales[row - start];
     }
 }
 
 // Calls take(input, weights) for the W columns from `column` of a packed matrix.
-template <class F, class Take> INLINE void unpack_columns(const Matrix& matrix, int64_t column, Take take) {
+template <class F, class Take>
+INLINE void unpack_columns(const Matrix& matrix, int64_t column, Take take) {
     const Panels<F> panels(matrix);
     const char* start = matrix.data + column / NR * panels.bytes + column % NR * 4;
     for (int run = 0; run < panels.runs.count; run++) {
@@ -82,20 +84,21 @@ template <class F, class Take> INLINE void unpack_columns(const Matrix& matrix, 
             UNROLL for (int i = 0; i < PAD; i++) {
                 const char* at = steps + (first + i) / F::INPUTS * panels.STEP_BYTES;
                 if constexpr (F::QUANTIZED)
-                    block[i] = F::get(at, i % F::INPUTS, load(steps + panels.steps(run) * panels.STEP_BYTES));
-                else
-                    block[i] = F::get(at, i % F::INPUTS);
+                    block[i] = F::get(at, i % F::INPUTS,
+                                      load(steps + panels.steps(run) * panels.STEP_BYTES));
+                else block[i] = F::get(at, i % F::INPUTS);
             }
             if (F::QUANTIZED && matrix.rotated) rotate_vectors(block);
-            UNROLL for (int i = 0; i < PAD; i++)
-                if (first + i < length) take(run * matrix.run + first + i, block[i]);
+            UNROLL for (int i = 0; i < PAD; i++) if (first + i < length)
+                take(run * matrix.run + first + i, block[i]);
         }
     }
 }
 
 template <class Take> INLINE void unpack(const Matrix& matrix, int64_t column, Take take) {
     if (matrix.format == I8) return unpack_columns<Int8>(matrix, column, take);
-    with_float_format(matrix.format, [&](auto f) LAMBDA { unpack_columns<decltype(f)>(matrix, column, take); });
+    with_float_format(matrix.format,
+                      [&](auto f) LAMBDA { unpack_columns<decltype(f)>(matrix, column, take); });
 }
 
 // One run of W columns, from a vector for each input.
@@ -112,8 +115,8 @@ INLINE void write_run(Int8, char* to, int steps, const vf* weights, const float*
     const vf inverse = stored_scales ? splat(1.f) : 1.f / larger(scale, splat(1e-30f));
     for (int step = 0; step < steps; step++) {
         vu bytes{};
-        UNROLL for (int i = 0; i < 4; i++)
-            bytes |= ((vu(nearest_int(*weights++ * inverse)) + Int8::BIAS) & 255) << 8 * i;
+        UNROLL for (int i = 0; i < 4; i++) bytes |=
+            ((vu(nearest_int(*weights++ * inverse)) + Int8::BIAS) & 255) << 8 * i;
         store(to + step * 4 * NR, bytes);
     }
     store(to + steps * 4 * NR, scale);
@@ -148,7 +151,8 @@ INLINE void write_run(Int4, char* to, int steps, const vf* weights, const float*
 INLINE void read_run(vf* to, const float* panel, int length, bool rotated) {
     for (int first = 0; first < length; first += PAD) {
         vf block[PAD];
-        UNROLL for (int i = 0; i < PAD; i++) block[i] = first + i < length ? load(panel + (first + i) * NR) : vf{};
+        UNROLL for (int i = 0; i < PAD; i++) block[i] =
+            first + i < length ? load(panel + (first + i) * NR) : vf{};
         if (rotated) rotate_vectors(block);
         UNROLL for (int i = 0; i < PAD; i++) to[first + i] = block[i];
     }
@@ -167,36 +171,42 @@ void pack(Pool* pool, const Matrix& target, const Source* parts, int count, cons
           const float* gain, const float* mean, float* mean_product) {
     const int64_t inputs = target.inputs;
     bool keep_levels = !packed && !target.rotated && target.format == I8, any_scales = false;
-    for (int i = 0; i < count; i++) keep_levels &= !!parts[i].scales, any_scales |= !!parts[i].scales;
+    for (int i = 0; i < count; i++)
+        keep_levels &= !!parts[i].scales, any_scales |= !!parts[i].scales;
     with_format(target.format, [&](auto f) {
         const Panels<decltype(f)> panels(target);
-        parallel(pool, panels.count, (inputs + 1) * NR * 4 + panels.runs.padded * sizeof(vf), true, [&](int64_t index, char* scratch) {
-            float *scales = reinterpret_cast<float*>(scratch), *panel = scales + NR;
-            vf* one_run = reinterpret_cast<vf*>(panel + inputs * NR);
-            if (!packed) read_panel(panel, scales, target, index, parts, count);
-            for (int column = 0; column < NR; column += W) {
-                float* weights = panel + column;
-                if (packed)
-                    unpack(*packed, index * NR + column,
-                           [&](int64_t input, vf x) LAMBDA { store(weights + input * NR, x); });
-                if (any_scales && !keep_levels)
-                    for (int64_t k = 0; k < inputs; k++)
-                        store(weights + k * NR, load(weights + k * NR) * load(scales + column));
-                if (!gain) continue;
-                vf product{};
-                for (int64_t k = 0; k < inputs; k++) {
-                    product = fma(load(weights + k * NR), splat(mean[k]), product);
-                    store(weights + k * NR, load(weights + k * NR) * gain[k]);
-                }
-                store(mean_product + index * NR + column, product);
-            }
-            for (int run = 0; run < panels.runs.count; run++)
+        parallel(
+            pool, panels.count, (inputs + 1) * NR * 4 + panels.runs.padded * sizeof(vf), true,
+            [&](int64_t index, char* scratch) {
+                float *scales = reinterpret_cast<float*>(scratch), *panel = scales + NR;
+                vf* one_run = reinterpret_cast<vf*>(panel + inputs * NR);
+                if (!packed) read_panel(panel, scales, target, index, parts, count);
                 for (int column = 0; column < NR; column += W) {
-                    read_run(one_run, panel + int64_t(run) * target.run * NR + column, panels.runs.length(run),
-                             target.rotated);
-                    write_run(f, target.data + index * panels.bytes + run * panels.run_bytes + 4 * column,
-                              panels.steps(run), one_run, keep_levels ? scales + column : nullptr);
+                    float* weights = panel + column;
+                    if (packed)
+                        unpack(*packed, index * NR + column,
+                               [&](int64_t input, vf x) LAMBDA { store(weights + input * NR, x); });
+                    if (any_scales && !keep_levels)
+                        for (int64_t k = 0; k < inputs; k++)
+                            store(weights + k * NR, load(weights + k * NR) * load(scales + column));
+                    if (!gain) continue;
+                    vf product{};
+                    for (int64_t k = 0; k < inputs; k++) {
+                        product = fma(load(weights + k * NR), splat(mean[k]), product);
+                        store(weights + k * NR, load(weights + k * NR) * gain[k]);
+                    }
+                    store(mean_product + index * NR + column, product);
                 }
-        });
+                for (int run = 0; run < panels.runs.count; run++)
+                    for (int column = 0; column < NR; column += W) {
+                        read_run(one_run, panel + int64_t(run) * target.run * NR + column,
+                                 panels.runs.length(run), target.rotated);
+                        write_run(f,
+                                  target.data + index * panels.bytes + run * panels.run_bytes +
+                                      4 * column,
+                                  panels.steps(run), one_run,
+                                  keep_levels ? scales + column : nullptr);
+                    }
+            });
     });
 }

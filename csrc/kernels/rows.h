@@ -4,10 +4,11 @@
 template <class Body> void for_rows(Pool* pool, int first, int end, int width, Body body) {
     constexpr int TASK_ELEMENTS = 4096;
     const int each = max(1, TASK_ELEMENTS / max(width, 1));
-    parallel(pool, ceil_div(end - first, each), 4 * (width + 2 * PAD), true, [&](int64_t task, char* scratch) {
-        for (int row = first + task * each, stop = min(end, row + each); row < stop; row++)
-            body(row, reinterpret_cast<float*>(scratch));
-    });
+    parallel(pool, ceil_div(end - first, each), 4 * (width + 2 * PAD), true,
+             [&](int64_t task, char* scratch) {
+                 for (int row = first + task * each, stop = min(end, row + each); row < stop; row++)
+                     body(row, reinterpret_cast<float*>(scratch));
+             });
 }
 
 // Embedding rows, times norm.gain if there is one; zero for ids that another rank holds.
@@ -24,7 +25,9 @@ void lookup(Pool* pool, const Op& op, const int32_t* ids, int rows) {
                 store(x + i, gather_stored(stored_at(table, id, i), table.format, 1, width - i));
         } else {
             const vi lane = splat(int32_t(id % W));
-            unpack(op.matrix, id / W * W, [&](int input, vf columns) LAMBDA { x[input] = pick(columns, columns, lane)[0]; });
+            unpack(op.matrix, id / W * W, [&](int input, vf columns) LAMBDA {
+                x[input] = pick(columns, columns, lane)[0];
+            });
         }
         normalize(x, width, op.norm);
     });
@@ -32,19 +35,23 @@ void lookup(Pool* pool, const Op& op, const int32_t* ids, int rows) {
 
 void add_norm(Pool* pool, const Op& op, int rows) {
     const int width = op.in.width;
+    const RowWriter out(op.out, 0, width), out_f32(op.out_f32, 0, width);
     for_rows(pool, 0, rows, width, [&](int row, float* x) {
-        const float* update = row_of(op.in, row);
+        const float *update = row_of(op.in, row), *bias = op.bias;
         const float* residual = op.residual.data ? row_of(op.residual, row) : nullptr;
-        for (int i = 0; i < width; i += W) {
+        float* total = op.total.data ? row_of(op.total, row) : x;
+        const int64_t next = row + 1 < rows ? op.in.stride / 4 : 0;
+        if (op.out.data) out.prepare(row);
+        for (int i = 0, end = width; i < end; i += W) {
+            __builtin_prefetch(update + next + i), __builtin_prefetch(total + next + i, 1);
             vf sum = load(update + i);
-            if (op.bias) sum += load(op.bias + i);
+            if (bias) sum += load(bias + i);
             if (residual) sum += load(residual + i);
-            store(x + i, sum);
+            store(x + i, sum), store(total + i, sum);
         }
-        if (op.total.data) write_row(op.total, row, 0, x, width);
         normalize(x, width, op.norm);
-        if (op.out_f32.data) write_row(op.out_f32, row, 0, x, width);
-        if (op.out.data) write_row(op.out, row, 0, x, width);
+        if (op.out_f32.data) out_f32(row, x);
+        if (op.out.data) out(row, x);
     });
 }
 

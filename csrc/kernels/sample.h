@@ -14,7 +14,9 @@ INLINE vu noise_bits(uint64_t key, vi ids) {
 
 // `favourite` has weight 1. Noise is at least its uniform variate, so few ids need a logarithm.
 int race(const float* weights, int count, uint64_t key, int favourite) {
-    const auto speed = [&](int id, uint32_t bits) { return weights[id] / -__builtin_log1p((bits + 0.5) * -0x1p-32); };
+    const auto speed = [&](int id, uint32_t bits) {
+        return weights[id] / -__builtin_log1p((bits + 0.5) * -0x1p-32);
+    };
     int winner = favourite;
     double best = speed(favourite, noise_bits(key, splat(favourite))[0]);
     for (int i = 0; i < count; i += W) {
@@ -49,7 +51,7 @@ int draw(const float* x, int count, float top, const Rule& rule, float* weights,
     float least = -INF;
     if (rule.top_k > 0 && rule.top_k < count) {
         Leaders leaders{entries, rule.top_k};
-        leaders.scan(x, count, [](vf y) LAMBDA { return y; }, [](int id, float y) { return Entry{y, uint32_t(id), 0}; });
+        leaders.scan(x, count);
         least = leaders.floor();
     }
     const float sharpness = min(1 / rule.temperature, __FLT_MAX__), min_p = rule.min_p;
@@ -63,7 +65,8 @@ int draw(const float* x, int count, float top, const Rule& rule, float* weights,
     // The noise stays the same, so this finds the winner within the nucleus without a sort.
     for (const float nucleus = rule.top_p * lane_sum(sum);;) {
         const int winner = race(weights, count, rule.key, favourite);
-        if (rule.top_p >= 1 || winner == favourite || keep_better(weights, count, winner) < nucleus) return winner;
+        if (rule.top_p >= 1 || winner == favourite || keep_better(weights, count, winner) < nucleus)
+            return winner;
     }
 }
 
@@ -82,7 +85,8 @@ void sample(Pool* pool, const Buffer& logits, const Rules& rules, Choice* out) {
             x = edited, top = largest(edited, count);
         }
         if (top == -INF) return;
-        out[i].token = draw(x, count, top, rule, weights, reinterpret_cast<Entry*>(weights + padded));
+        out[i].token =
+            draw(x, count, top, rule, weights, reinterpret_cast<Entry*>(weights + padded));
         out[i].logprob = normalizer.logprob(raw[out[i].token]);
     });
 }

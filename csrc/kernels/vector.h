@@ -45,7 +45,12 @@ template <class V = vf> INLINE V load(const void* from) {
     __builtin_memcpy(&value, from, sizeof value);
     return value;
 }
-template <class V> INLINE void store(void* to, V value) { __builtin_memcpy(to, &value, sizeof value); }
+template <class V> INLINE void store(void* to, V value) {
+    __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Keeps the compiler from computing, and then spilling, every address that derives from a pointer.
+template <class T> INLINE void hide(T*& pointer) { asm("" : "+r"(pointer)); }
 
 INLINE vf splat(float x) { return x - vf{}; }
 INLINE vi splat(int32_t x) { return x + vi{}; }
@@ -58,7 +63,9 @@ INLINE vi lanes() {
 }
 
 // The first `count` lanes of x, and `other` in the rest.
-INLINE vf first_lanes(vf x, int count, float other = 0) { return lanes() < count ? x : splat(other); }
+INLINE vf first_lanes(vf x, int count, float other = 0) {
+    return lanes() < count ? x : splat(other);
+}
 
 // Lane i of the result is lane index[i] of a and b joined.
 template <class V> INLINE V pick(V a, V b, vi index) {
@@ -75,15 +82,19 @@ template <class V, class Join> INLINE auto fold(V x, Join join) {
     UNROLL for (int half = W / 2; half; half /= 2) x = join(x, pick(x, x, lanes() ^ half));
     return +x[0];
 }
-template <class V> INLINE auto lane_sum(V x) { return fold(x, [](V a, V b) LAMBDA { return a + b; }); }
-template <class V> INLINE auto lane_max(V x) { return fold(x, [](V a, V b) LAMBDA { return max(a, b); }); }
+template <class V> INLINE auto lane_sum(V x) {
+    return fold(x, [](V a, V b) LAMBDA { return a + b; });
+}
+template <class V> INLINE auto lane_max(V x) {
+    return fold(x, [](V a, V b) LAMBDA { return max(a, b); });
+}
 
 INLINE void transpose(vf (&rows)[W]) {
     const vi low = (lanes() >> 1) + (lanes() & 1) * W;
     UNROLL for (int pass = 1; pass < W; pass *= 2) {
         vf mixed[W];
-        UNROLL for (int i = 0; i < W; i++)
-            mixed[i] = pick(rows[i / 2], rows[i / 2 + W / 2], low + i % 2 * (W / 2));
+        UNROLL for (int i = 0; i < W; i++) mixed[i] =
+            pick(rows[i / 2], rows[i / 2 + W / 2], low + i % 2 * (W / 2));
         UNROLL for (int i = 0; i < W; i++) rows[i] = mixed[i];
     }
 }

@@ -33,10 +33,10 @@ class Stats:
 class Loop:
     """Runs on a thread of its own, which sleeps while there is no work. Any thread may submit."""
 
-    def __init__(self, runner: Runner, context: int, speculate: bool) -> None:
+    def __init__(self, runner: Runner, speculate: bool) -> None:
         self.error: BaseException | None = None  # why it has stopped
         self._runner, self._steps, self._rows = runner, 0, 0
-        self._scheduler = Scheduler(runner.capacity, context)
+        self._scheduler = Scheduler(runner.capacity)
         speculate = speculate and runner.exact and runner.capacity.depth == 1
         self._speculator = Speculator(runner, self._scheduler.pool) if speculate else None
         self._inbox: list[list[Request]] = []

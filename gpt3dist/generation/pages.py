@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gpt3dist.ops.plan import PAGE_TOKENS
 
 ROOT = 0  # the prefix before the first page
+_FEWEST_KEPT, _MOST_KEPT = 32, 1024  # pages
 
 
 def pages_for(tokens: int) -> int:
@@ -25,16 +26,18 @@ class _Prefix:
 class PagePool:
     """Pages that were used before come first, since an untouched page takes no memory.
 
-    Up to `keep` pages of prefixes that nobody holds are kept even if that touches new pages.
+    Some prefixes that nobody holds are kept even if that touches new pages: a few at first, and
+    twice as many each time that a prompt asks for one that was dropped not long ago.
     """
 
-    def __init__(self, size: int, keep: int) -> None:
-        self.size, self._keep = size, keep
+    def __init__(self, size: int) -> None:
+        self.size, self._keep = size, _FEWEST_KEPT
         self.touched = 0
         self._free: list[int] = []
         self._by_key: dict[tuple[int, bytes], _Prefix] = {}
         self._by_page: dict[int, _Prefix] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._dropped: OrderedDict[tuple[int, bytes], None] = OrderedDict()
         self._serials = itertools.count(ROOT + 1)
 
     @property
@@ -60,8 +63,12 @@ class PagePool:
 
     def acquire(self, before: int, tokens: array) -> tuple[int, int] | None:
         """The page that holds `tokens` after prefix `before`, and the longer prefix's serial."""
-        prefix = self._by_key.get((before, tokens.tobytes()))
+        key = before, tokens.tobytes()
+        prefix = self._by_key.get(key)
         if prefix is None:
+            if key in self._dropped:
+                del self._dropped[key]
+                self._keep = min(2 * self._keep, _MOST_KEPT)
             return None
         prefix.holders += 1
         self._idle.pop(prefix.page, None)
@@ -76,5 +83,9 @@ class PagePool:
 
     def _evict(self) -> None:
         page, _ = self._idle.popitem(last=False)
-        del self._by_key[self._by_page.pop(page).key]
+        key = self._by_page.pop(page).key
+        del self._by_key[key]
+        self._dropped[key] = None
+        if len(self._dropped) > _MOST_KEPT:
+            self._dropped.popitem(last=False)
         self._free.append(page)

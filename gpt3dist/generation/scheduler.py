@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 from gpt3dist.errors import NoRoomError
 from gpt3dist.generation.beams import BeamGroup
 from gpt3dist.generation.group import Group, GrowingGroup, worst_case
-from gpt3dist.generation.pages import PagePool, pages_for
+from gpt3dist.generation.pages import PagePool
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.generation.sampling import SampleGroup
 from gpt3dist.generation.scoring import ScoreGroup
 from gpt3dist.generation.step import Step
 from gpt3dist.ops.plan import PAGE_TOKENS
-
-_KEPT_TOKENS = 2048, 8192  # of prefixes that nobody holds: one context, within these bounds
 
 
 def _width(request: Request, capacity: Capacity) -> int:
@@ -53,10 +51,9 @@ class _Call:
 class Scheduler:
     """A group is admitted when its worst case fits, so one that runs can always finish."""
 
-    def __init__(self, capacity: Capacity, context: int) -> None:
+    def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        kept = pages_for(min(max(context, _KEPT_TOKENS[0]), _KEPT_TOKENS[1]))
-        self.pool = PagePool(capacity.pages, kept)
+        self.pool = PagePool(capacity.pages)
         self.running: list[Group] = []
         self._calls: deque[_Call] = deque()  # they take turns
         self._reserved = 0

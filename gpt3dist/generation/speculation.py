@@ -54,7 +54,7 @@ def _blend(before: float | None, seconds: float) -> float:
 
 
 def _tokens_per_step(odds: float, guesses: int) -> float:
-    return sum(odds**count for count in range(guesses + 1))
+    return (1 - odds ** (guesses + 1)) / (1 - odds) if odds < 1 else guesses + 1
 
 
 class Speculator:

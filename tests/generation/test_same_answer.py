@@ -109,6 +109,17 @@ def test_a_shared_prefix_is_computed_once(kind):
     assert content(found) == content(alone)
 
 
+def test_prefixes_that_take_turns_earn_the_memory_to_stay():
+    prompts = [random_ids(801, seed) for seed in (1, 2, 3)]
+    with on_cpu(TINY, speculate=False) as generator:
+        rows = []
+        for prompt in prompts * 6:
+            generator.generate([prompt], max_new_tokens=1)
+            rows.append(idle(generator).rows)
+    assert rows[3] - rows[2] > 1  # dropped at first
+    assert rows[-1] - rows[-4] == 3  # in the end only each prompt's last token runs
+
+
 def assert_guessing_changes_nothing(guessing, plain, prompts, **options):
     before = idle(guessing)
     found = guessing.generate(prompts, top_logprobs=2, **options)

@@ -122,7 +122,7 @@ def run_mix(seed):
             rng.choice(started).future.cancel()
 
     everything = [request for call in calls for request in call]
-    loop = Loop(HashRunner(capacity, after_step), CONTEXT, speculate=True)
+    loop = Loop(HashRunner(capacity, after_step), speculate=True)
     try:
         while calls:
             start_a_call()

@@ -144,13 +144,13 @@ def test_forks_that_share_pages_equal_lone_sequences(isa, mode):
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize("mode", ["fp32", "int8"])
+@pytest.mark.parametrize("mode", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", ["gpt", "odd", "llama"])
 def test_the_draft_is_close_and_leaves_the_real_pass_alone(isa, mode, name):
     model = native(CONFIGS[name], mode, isa)
     real = run(model, 1, 30)
     model.build_draft()
-    assert 0.01 < error(run(model, 1, 30, draft=True), real) < 0.3
+    assert 0.03 < error(run(model, 1, 30, draft=True), real) < 0.3
     assert torch.equal(run(model, 30), real)
 
 

@@ -13,7 +13,7 @@ Status = IntEnum("Status", "OK BAD_PLAN BAD_RULE OUT_OF_MEMORY ABORTED", start=0
 Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64", start=0)
 NormKind = IntEnum("NormKind", "NONE LAYER RMS", start=0)
 OpKind = IntEnum(
-    "OpKind", "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS SYNC", start=0
+    "OpKind", "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS REFINE SYNC", start=0
 )
 ACTIVATIONS = (None, "gelu_tanh", "gelu", "squared_relu", "swiglu")
 

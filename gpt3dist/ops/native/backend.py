@@ -109,11 +109,15 @@ class NativeBackend:
     def logits(self, x: Rows, table: Packed, group: Group, sizes: Sequence[int]) -> Rows:
         if self._recording.observes(x, table):
             return x
-        head, bias = self._recording.weights(table), None
+        head, centred, bias = self._recording.weights(table), x, None
         if head.centre:
             shift, gain, bias = head.centre
-            x, _ = self._add_norm(x, shift, None, abi.Norm(address(gain), kind=NormKind.NONE))
-        return self._recording.gather(self._product(x, head, bias, None), group, sizes)
+            centred, _ = self._add_norm(x, shift, None, abi.Norm(address(gain), kind=NormKind.NONE))
+        part = self._product(centred, head, bias, None)
+        if head is not table:
+            op = Op(OpKind.REFINE, matrix=table.matrix)
+            self._recording.tape.add(op, {"input": x.floats()}, out=part)
+        return self._recording.gather(part, group, sizes)
 
     def receive(self, batch: KVMemory, width: int, fill: Callable[[Tensor], None]) -> Rows:
         x = Rows(width, False)

@@ -71,6 +71,7 @@ class NativeProgram:
         self._limits, self._pages = abi.Limits(*limits, pages + SPARE_PAGES), pages
         self._scratch, self._exchange = Scratch(limits), Exchange(limits)
         self._run = library().g3_run
+        self._quantized = bool(quantize)
         if quantize:
             sample = self._sample()
             if sample.head and sample.head.uncentred and sample.hidden is not None:
@@ -88,7 +89,8 @@ class NativeProgram:
 
     def draft_bytes(self) -> int:
         size = sum(map(self._packer.draft_bytes, self._real.matrices))
-        return size if size >= DRAFT_MIN_BYTES else 0
+        # A draft is over half the size of int8 weights, and so does not repay its memory.
+        return 0 if self._quantized or size < DRAFT_MIN_BYTES else size
 
     def build_draft(self) -> None:
         hidden = self._sample().hidden

@@ -129,6 +129,12 @@ class Tape:
         for index, call in enumerate(self._calls):
             live = [slot for slot in live if slot.last_use >= index]
             written = call.written()
+            residual, total = call.reads.get("residual"), written.get("total")
+            if (
+                residual and total and residual.last_use == index
+            ):  # in place, which spares the cache
+                total.memory = residual.memory
+                live.append(total)
             for slot in written.values():
                 if slot.memory is None:
                     slot.memory = scratch.take(slot.stride, {id(other.memory) for other in live})

@@ -25,7 +25,7 @@ FORMATS = {
 _FLOAT_RUN = 64  # only the grain at which a long sum is cut into cache-sized spans
 INT8_RUN = 128
 _DRAFT_RUN = 32
-_SLACK = 64  # floats that a kernel may read past the end of a vector
+_SLACK = 128  # floats that a kernel may read past the end of a vector
 
 
 def padded_vector(values: Tensor | np.ndarray) -> Tensor:
@@ -94,12 +94,7 @@ class Packer:
         # Each channel's spread is shared evenly between the inputs and the weights.
         spread = hidden.std(0)
         gain = np.sqrt(np.maximum(spread / (np.median(spread) + 1e-20), 0.1))
-        if real.centre is None:
-            draft.centre = self._fill(draft, real, hidden.mean(0), gain)
-        else:
-            centre = self._fill(draft, real, hidden.mean(0), gain)
-            assert centre is not None
-            draft.centre = real.centre._replace(gain=centre.gain)
+        draft.centre = self._fill(draft, real, hidden.mean(0), gain)
         return draft
 
     def draft_bytes(self, real: Packed) -> int:

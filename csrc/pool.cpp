@@ -54,7 +54,7 @@ void Pool::run(int64_t count, size_t scratch_bytes, bool share, Task task, const
     advance_and_wake(epoch_, sleepers_);
     work(0);
     add_word(epoch_, 1);
-    for (int turn = 1; read_word(busy_); turn++) relax(may_spin_ && turn % SPINS_PER_YIELD);
+    for (int turn = 1; read_word(busy_); turn++) relax(may_spin_ ? turn : 0);
 }
 
 void Pool::work(int thread) {

@@ -14,34 +14,28 @@ inline uint32_t add_word(uint32_t& word, int by) {
     return __atomic_add_fetch(&word, by, __ATOMIC_SEQ_CST);
 }
 
-// One turn of a waiting loop. The core is offered to others now and then, or on every turn when
-// there are more threads than cores.
-inline void relax(bool may_spin) {
-    if (may_spin) {
+// One turn of a waiting loop, which offers the core to other threads now and then.
+inline void relax(int turn) {
+    if (turn % 256 == 0) return void(sched_yield());
 #if defined(__x86_64__)
-        __builtin_ia32_pause();
+    __builtin_ia32_pause();
 #elif defined(__aarch64__)
-        asm volatile("isb");
+    asm volatile("isb");
 #endif
-    } else {
-        sched_yield();
-    }
 }
 
-constexpr int SPINS_PER_YIELD = 256;
-
+// With more threads than cores, sleeping at once is best: it is twice as fast as yielding.
 inline void wait_for_change(uint32_t& word, uint32_t seen, uint32_t& sleepers, bool may_spin) {
     // Long enough to bridge Python's work between two steps; waking a sleeper costs about 50 us.
-    constexpr auto AWAKE = std::chrono::microseconds(1000);
-    const auto deadline = std::chrono::steady_clock::now() + AWAKE;
-    for (int turn = 1; read_word(word) == seen; turn++) {
-        const bool spin = may_spin && turn % SPINS_PER_YIELD;
-        relax(spin);
-        if (spin || std::chrono::steady_clock::now() < deadline) continue;
-        add_word(sleepers, 1);
-        while (read_word(word) == seen) syscall(SYS_futex, &word, FUTEX_WAIT, seen, 0, 0, 0);
-        add_word(sleepers, -1);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+    for (int turn = 1; may_spin; turn++) {
+        if (read_word(word) != seen) return;
+        relax(turn);
+        if (turn % 64 == 0) may_spin = std::chrono::steady_clock::now() < deadline;
     }
+    add_word(sleepers, 1);
+    while (read_word(word) == seen) syscall(SYS_futex, &word, FUTEX_WAIT, seen, 0, 0, 0);
+    add_word(sleepers, -1);
 }
 
 inline void advance_and_wake(uint32_t& word, const uint32_t& sleepers) {

@@ -55,6 +55,7 @@ struct BFloat16 : FloatFormat {
     }
 #else
     static constexpr int PARTS = 2;
+    static constexpr int ROWS = W == 8 ? 5 : MR;  // AVX2 needs a register for the mask
     static INLINE vi weights(const char* at, int part) { return vi(get(at, part)); }
 #endif
 };

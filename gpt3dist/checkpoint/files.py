@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpt3dist.checkpoint.lazy import Index, Lazy, extent
+from gpt3dist.checkpoint.lazy import Index, Lazy, extent, temporary
 from gpt3dist.errors import CheckpointError
 
 
@@ -86,8 +87,13 @@ def mapped(
         with path.open("rb") as file:
             pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=first - lead)
         raw = torch.frombuffer(pages, dtype=torch.uint8)[lead:]
-        # Old files do not align their tensors, and kernels assume it.
-        raw = raw.clone() if lead % dtype.itemsize else raw
-        return raw.view(dtype).as_strided(extent(index), tuple(strides))
+        if lead % dtype.itemsize == 0:
+            return raw.view(dtype).as_strided(extent(index), tuple(strides))
+        # Old files do not align their tensors, and torch's kernels assume it.
+        aligned, kind = temporary(extent(index), dtype), f"u{dtype.itemsize}"
+        steps = [stride * dtype.itemsize for stride in strides]
+        target = aligned.view(-1).view(torch.uint8).numpy().view(kind).reshape(aligned.shape)
+        target[...] = np.ndarray(aligned.shape, kind, raw.numpy(), strides=steps)
+        return aligned
 
     return Lazy(tuple(shape), dtype, read)

@@ -1,6 +1,7 @@
 """Tensors that are read only where they are indexed, and ways to rearrange them."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -8,6 +9,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+
+from gpt3dist.ops.native.memory import allocate
 
 Index: TypeAlias = tuple[slice, ...]
 
@@ -42,6 +45,14 @@ def extent(index: Index) -> tuple[int, ...]:
 
 def constant(shape: Sequence[int], dtype: torch.dtype, value: float) -> Lazy:
     return Lazy(tuple(shape), dtype, lambda index: torch.full(extent(index), value, dtype=dtype))
+
+
+def temporary(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Large tensors from torch's allocator leave holes in the heap that are never given back."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 1 << 20:
+        return torch.empty(tuple(shape), dtype=dtype)
+    return torch.from_numpy(allocate(size)).view(dtype).view(tuple(shape))
 
 
 def elementwise(source: Stored, change: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Lazy:
@@ -133,7 +144,7 @@ def _assemble(shape: tuple[int, ...], pieces: Iterator[tuple[Index, Tensor]]) ->
     if first.shape == shape:
         return first
     by_columns = first.ndim == 2 and first.stride(0) < first.stride(1)
-    result = first.new_empty(shape[::-1] if by_columns else shape, device="cpu")
+    result = temporary(shape[::-1] if by_columns else shape, first.dtype)
     result = result.T if by_columns else result
     bits = _INTEGERS[first.dtype.itemsize]  # NumPy has no bfloat16
     target = result.view(bits).numpy()

@@ -34,9 +34,19 @@ class Sample:
         self.number, self.output = number, Output(request, number)
         self.tokens, self.pages = ints(), ints()
         self.guesses = ints()  # of the next tokens, which the next step checks
-        self.constraint = request.recipe.constraint
+        self.states = [request.recipe.constraint]  # the constraint now, and after each guess
         self.tail: bytes | None = b""
         self.repeat_odds = 0.5  # how often a repeat in the text has foretold its next token
+
+    def guess(self, token: int) -> bool:
+        """False if the constraint rules it out."""
+        state = self.states[-1]
+        try:
+            self.states.append(state and state.advance(token))
+        except ValueError:
+            return False
+        self.guesses.append(token)
+        return True
 
 
 class SampleGroup(GrowingGroup):
@@ -81,7 +91,7 @@ class SampleGroup(GrowingGroup):
 
     @property
     def can_guess(self) -> bool:
-        return self._forked and not self.unfilled and self.recipe.constraint is None
+        return self._forked and not self._distinct
 
     def _settle_pages(self, step: Step, pool: PagePool) -> None:
         """Free the pages of finished samples, and give each sample its own end of the prompt."""
@@ -96,7 +106,8 @@ class SampleGroup(GrowingGroup):
     ) -> None:
         recipe, edits = self.recipe, NO_EDITS
         if recipe.edited:
-            edits = recipe.edits(rules, self.prompt, tokens, sample.constraint, banned)
+            state = sample.states[len(tokens) - len(sample.tokens)]
+            edits = recipe.edits(rules, self.prompt, tokens, state, banned)
         rules.add(row, draw_key(sample.stream, len(tokens)), recipe.filters(len(tokens)), 0, edits)
 
     def _await(self, step: Step, first_draw: int, rows: list[int]) -> None:
@@ -118,7 +129,10 @@ class SampleGroup(GrowingGroup):
                 if reason or offset == len(guesses) or token != guesses[offset]:
                     break
             draw += len(guesses) + 1
-            del guesses[:]
+            if guesses or sample.states[0]:
+                state = None if reason else sample.states[offset]
+                sample.states = [state and state.advance(token)]
+                del guesses[:]
             if reason:
                 completion = sample.output.finish(sample.tokens, reason)
                 self.request.deliver(sample.number, completion, of=self.recipe.options.n)
@@ -143,18 +157,14 @@ class SampleGroup(GrowingGroup):
             sample.tail = recipe.stops.advance(sample.tail, token)
             if sample.tail is None:
                 return "stop"
-        if len(sample.tokens) >= self.request.budget:
-            return "length"
-        if sample.constraint:
-            sample.constraint = sample.constraint.advance(token)
-        return None
+        return "length" if len(sample.tokens) >= self.request.budget else None
 
     def _keep_choices_distinct(self, step: Step, first_draw: int, rows: list[int]) -> None:
         """No more samples may take a token than there are choices behind it; the rest redraw."""
         taken: dict[bytes, Counter[int]] = {}
         for draw, (sample, row) in enumerate(zip(self.samples, rows, strict=True), first_draw):
-            assert sample.constraint is not None
-            capacity = sample.constraint.capacity
+            assert sample.states[0] is not None
+            capacity = sample.states[0].capacity
             counts = taken.setdefault(sample.tokens.tobytes(), Counter())
             if (token := step.tokens[draw]) >= 0 and counts[token] >= capacity(token):
                 rules, full = RuleList(), ints(t for t, n in counts.items() if n >= capacity(t))

@@ -90,8 +90,10 @@ class Speculator:
         if self._drafted:
             self._draft(timings, pairs, left)
         else:
-            for (_, sample), text in zip(pairs, copied, strict=True):
-                sample.guesses += text[: self._guesses]
+            for (group, sample), text in zip(pairs, copied, strict=True):
+                for token in text[: self._guesses]:
+                    if not _guess(group, sample, token):
+                        break
         self._guesses = max(len(sample.guesses) for _, sample in pairs)
         for (_, sample), text in zip(pairs, copied, strict=True):
             self._pending.append((sample, len(sample.tokens), sample.guesses[:], text))
@@ -161,10 +163,14 @@ class Speculator:
                 group.add_draft_row(step, self._pool, sample)
             self._runner.launch(step.plan(draft=True))
             step.select(self._runner.finish())
-            for (_, sample), token in zip(going, step.tokens, strict=True):
-                if token >= 0:
-                    sample.guesses.append(token)
+            for (group, sample), token in zip(going, step.tokens, strict=True):
+                _guess(group, sample, token)
             timings.draft = _blend(timings.draft, time.perf_counter() - started)
+
+
+def _guess(group: SampleGroup, sample: Sample, token: int) -> bool:
+    """Nothing follows an end token, so guessing one would gain nothing."""
+    return token >= 0 and token not in group.recipe.end_ids and sample.guess(token)
 
 
 def _repeated(history: array, count: int) -> array:

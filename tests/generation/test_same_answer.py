@@ -138,6 +138,8 @@ def test_speculation_with_a_draft(gpt2, monkeypatch, tp):
         check("The tide", temperature=0, no_repeat_ngram_size=2, max_new_tokens=48)
         check(["A", "B"], seed=1, top_p=0.9, repetition_penalty=1.3, max_new_tokens=16)
         check("The tide", seed=2, n=2, min_new_tokens=8, max_new_tokens=16)
+        check("The tide", seed=3, regex=r"( [a-z]{2,5}){12}\.")
+        check("Pick:", seed=4, choices=[" the first of the two", " the second of the two"])
         [stopped] = check("1, 2, 3, 4,", temperature=0, stop=" 11")
         assert stopped.text == " 5, 6, 7, 8, 9, 10,"
         stats = guessing.stats()

@@ -11,19 +11,21 @@ from gpt3dist.ops.native.abi import round_up
 Bytes = NDArray[np.uint8]
 
 _HUGE_PAGE = 2 << 20
+_SMALL_START = 256 << 10  # in small pages, so that a buffer of a few rows stays small
 _SLAB = 256 << 20
 
 
 def allocate(size: int) -> Bytes:
-    """Zeros, in huge pages where the system grants them."""
+    """Zeros, in huge pages where the system grants them. Freed, they go back to the system."""
     try:
-        mapping = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot reserve {size / 2**30:.2f} GiB: {error.strerror}") from error
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(mapping, np.uint8)
-    return whole[-whole.ctypes.data % _HUGE_PAGE :][:size]
+    start = -(whole.ctypes.data + _SMALL_START) % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE, start + _SMALL_START)
+    return whole[start : start + size]
 
 
 class Arena:

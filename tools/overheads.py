@@ -1,0 +1,224 @@
+"""Measures what the race does not: start-up, memory, interfaces, degrees, quality and loading.
+
+Run it on an idle machine. Two things that are compared take turns, and the median pair counts.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+import gpt3dist
+from gpt3dist import Generator
+from gpt3dist.bench.workloads import WORKLOADS, PromptSource, Workload, prose
+
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-{}-Instruct"
+COMMAND = [sys.executable, "-m", "gpt3dist"]
+Rows = Iterator[tuple[str, str]]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def ratio(first: Callable[[], float], second: Callable[[], float], turns: int = 7) -> str:
+    pairs = sorted(((first(), second()) for _ in range(turns)), key=lambda pair: pair[0] / pair[1])
+    a, b = pairs[turns // 2]
+    return f"{a / b:.2f}x ({a:.3f} s against {b:.3f} s)"
+
+
+def timer(generator: Generator, workload: Workload, **changes: Any) -> Callable[[], float]:
+    """Timers of one workload draw the same series of prompts and, with one seed, of tokens."""
+    source, options = PromptSource(generator.tokenizer), workload.options() | {"seed": 1} | changes
+    return lambda: seconds(lambda: generator.generate(source.prompts(workload), **options))
+
+
+def startup() -> Rows:
+    def first_token(tp: int) -> float:
+        start = time.perf_counter()
+        line = [*COMMAND, "generate", f"--tp={tp}", "--prompt=Hi", "--temperature=0"]
+        with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+            run.stdout.read(len("Hi") + 1)
+            return time.perf_counter() - start
+
+    for tp in 1, 8:
+        median = statistics.median(first_token(tp) for _ in range(5))
+        yield f"First token at tp {tp}", f"{median:.2f} s"
+
+
+def peak_memory(line: list[str]) -> float:
+    """MiB: the PSS of a command's processes, without mapped checkpoint files."""
+    peak, run = 0, psutil.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while run.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            maps = [m for p in (run, *run.children(recursive=True)) for m in p.memory_maps()]
+            held = (m.pss for m in maps if not re.search(r"/blobs/|\.safetensors$|\.pt$", m.path))
+            peak = max(peak, sum(held))
+    if run.returncode:
+        raise subprocess.CalledProcessError(run.returncode, line)
+    return peak / 2**20
+
+
+def memory() -> Rows:
+    for tp in 1, 2, 8:
+        options = ["--prompt=Hi", "--max-new-tokens=128", "--ignore-eos"]
+        peak = peak_memory([*COMMAND, "generate", f"--tp={tp}", *options])
+        yield f"Peak memory at tp {tp}", f"{peak:,.0f} MiB"
+    with Generator(GPT2, tp=2) as generator:
+        generator.generate("Hi")
+        ranks = list(map(psutil.Process, generator.rank_pids))
+        time.sleep(0.1)
+        before = sum(sum(rank.cpu_times()[:2]) for rank in ranks)
+        time.sleep(3)
+        used = sum(sum(rank.cpu_times()[:2]) for rank in ranks) - before
+    yield "CPU time in 3 idle seconds", f"{used:.2f} s"
+
+
+def degrees() -> Rows:
+    for tp in 2, 8:
+        with Generator(GPT2) as one, Generator(GPT2, tp=tp) as many:
+            for name in "decode", "prefill", "sample", "beam-job":
+                work = WORKLOADS[name]
+                yield f"tp {tp} / tp 1, {name}", ratio(timer(many, work), timer(one, work))
+
+
+def interfaces() -> Rows:
+    decode, batch = WORKLOADS["decode"], WORKLOADS["batch"]
+    with Generator(GPT2) as generator, tempfile.TemporaryDirectory() as folder:
+        source, options = PromptSource(generator.tokenizer), decode.options() | {"seed": 1}
+        [prompt] = source.prompts(decode)
+        yield (
+            "Stream / API",
+            ratio(
+                lambda: seconds(lambda: list(generator.stream_generate(prompt, **options))),
+                lambda: seconds(lambda: generator.generate([prompt], **options)),
+            ),
+        )
+
+        def first_call(through_command: bool) -> float:
+            """A new process, as the command always is, so both build the draft."""
+            timed = (
+                "import time, gpt3dist; g = gpt3dist.Generator(%r); t = time.perf_counter();"
+                "g.generate('Hi', max_new_tokens=512, ignore_eos=True, seed=1);"
+                "print(f'tokens in {time.perf_counter() - t} s')" % GPT2
+            )
+            flags = ["--prompt=Hi", "--max-new-tokens=512", "--ignore-eos", "--seed=1"]
+            line = (
+                [*COMMAND, "generate", *flags] if through_command else [sys.executable, "-c", timed]
+            )
+            run = subprocess.run(line, capture_output=True, text=True, check=True)
+            return float(re.findall(r"tokens in ([\d.]+) s", run.stdout + run.stderr)[-1])
+
+        yield "Command line / API", ratio(lambda: first_call(True), lambda: first_call(False), 3)
+
+        rows, options = Path(folder, "rows.jsonl"), batch.options() | {"max_new_tokens": 16}
+
+        def texts() -> list[str]:
+            prompts = [prompt for _ in range(4) for prompt in source.prompts(batch)]
+            return list(map(generator.tokenizer.decode, prompts))
+
+        def job() -> float:
+            rows.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts()))
+            output = Path(tempfile.mkdtemp(dir=folder), "out.jsonl")
+            return gpt3dist.run_job(rows, output, generator, **options).seconds
+
+        yield (
+            "Job / API",
+            ratio(job, lambda: seconds(lambda: generator.generate(texts(), **options)), 3),
+        )
+
+
+def steps() -> Rows:
+    with Generator(GPT2) as generator:
+        beams, rows = Workload("", (1,), 48, beam_width=16), Workload("", (1,) * 16, 48)
+        greedy = timer(generator, rows, temperature=0)
+        yield "16 beams / 16 greedy rows", ratio(timer(generator, beams), greedy)
+    for title, settings, work in (
+        ("fp32", {}, WORKLOADS["decode"]),
+        ("int8", {"quantize": "int8"}, WORKLOADS["decode"]),
+        ("fp32, 8 prompts", {}, Workload("", (32,) * 8, 64)),
+    ):
+        with Generator(GPT2, **settings) as on, Generator(GPT2, speculate=False, **settings) as off:
+            yield f"Speculation on / off, {title}", ratio(timer(on, work), timer(off, work))
+
+
+def quality() -> Rows:
+    def perplexity(model: str, **settings: Any) -> float:
+        with Generator(model, **settings) as generator:
+            ids = generator.tokenizer.encode(prose())
+            scores = generator.score([ids[i : i + 512] for i in range(0, len(ids), 512)])
+        return math.exp(-statistics.fmean(x for score in scores for x in score.logprobs))
+
+    for model in GPT2, f"{GPT2}-medium", SMOLLM.format("135M"), SMOLLM.format("360M"):
+        exact = perplexity(model, dtype="float32")
+        bf16, int8 = perplexity(model, dtype="bfloat16"), perplexity(model, quantize="int8")
+        yield model, f"{exact:.2f}; bf16 {bf16 / exact - 1:+.2%}; int8 {int8 / exact - 1:+.2%}"
+
+
+def loading() -> Rows:
+    def read(folder: Path) -> None:
+        buffer = bytearray(1 << 24)
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+    def evicted(folder: Path) -> Path:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return folder
+
+    for kind, tp in ("hf", 1), ("megatron", 2):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, copy = Path(scratch, "model"), Path(scratch, "copy")
+            gpt3dist.convert("random:gpt3-2.7b", folder, to=kind, tp=tp)
+            load = ratio(
+                lambda path=folder: seconds(lambda: Generator(path).close()),
+                lambda path=folder: seconds(lambda: read(path)),
+                3,
+            )
+            yield f"Load / read, 5.3 GB {kind}, cached", load
+            load = ratio(
+                lambda path=evicted(folder): seconds(lambda: Generator(path).close()),
+                lambda path=folder: seconds(partial(read, evicted(path))),
+                1,
+            )
+            yield "  from the disk", load
+            peak = peak_memory(
+                [*COMMAND, "generate", f"--model={folder}", "--prompt=a", "--max-new-tokens=1"]
+            )
+            yield "  its peak memory", f"{peak:,.0f} MiB"
+            took = seconds(lambda a=folder, b=copy: gpt3dist.convert(a, b, to="hf"))
+            yield "  converting it to hf", f"{took:.1f} s"
+
+
+PARTS = {p.__name__: p for p in (startup, memory, degrees, interfaces, steps, quality, loading)}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(parts: tuple[str, ...]) -> None:
+    for part in parts or PARTS:
+        for title, figure in PARTS[part]():
+            click.echo(f"| {title} | {figure} |")
+
+
+if __name__ == "__main__":
+    main()

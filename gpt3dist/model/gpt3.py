@@ -70,7 +70,8 @@ class GPT3Model(nn.Module):
         self.config, self.shard, self.ops, self.group = config, shard, ops, group
         self.rotation, self._rotated = None, 0
         if config.rope:
-            table = torch.empty(config.max_positions, 2, config.rope.dims // 2, device=ops.device)
+            shape = config.max_positions, 2, config.rope.dims // 2
+            table = torch.empty(shape, dtype=torch.float32, device=ops.device)
             self.rotation = Rotation(table, config.rope.interleaved)
         if shard.first_stage:
             self.embedding = GPT3Embedding(ops, group, reader)

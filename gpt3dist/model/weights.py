@@ -45,7 +45,7 @@ def whole_tensors(
 
 
 def gradient_norm(model: nn.Module, shard: Shard, group: Group) -> Tensor:
-    squares = torch.zeros(1, device=next(model.parameters()).device)
+    squares = torch.zeros(1, dtype=torch.float32, device=next(model.parameters()).device)
     for piece in _pieces(model, shard, gradients=True):
         squares += torch.linalg.vector_norm(piece.values, dtype=torch.float32).square()
     group.all_reduce(squares)

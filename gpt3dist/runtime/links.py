@@ -80,7 +80,7 @@ def _over_nccl(store: dist.Store, rank: int, size: int, device: torch.device) ->
     nccl = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
     group = DistributedGroup(nccl)  # type: ignore[arg-type]
     # NCCL meets at its first collective, which `abort` cannot end; so make that one here.
-    group.all_reduce(torch.zeros(1, device=device))
+    group.all_reduce(torch.zeros(1, dtype=torch.float32, device=device))
     # Aborting ends the kernels at once, but may not return until the CUDA graphs are freed.
     return Links(group, aborts=[lambda: start_thread("nccl", nccl.abort)])
 

@@ -24,6 +24,7 @@ from gpt3dist.runtime.sizing import plan_capacity
 
 
 class Member:
+    @torch.inference_mode(False)  # or the engine's thread could not write to its own tensors
     def __init__(self, settings: Settings, checkpoint: Checkpoint, crew: Crew) -> None:
         config, seat = checkpoint.config, crew.seat
         self.settings = settings = settle(settings, config, len(seat.neighbours))

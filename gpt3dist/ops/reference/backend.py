@@ -89,7 +89,7 @@ class TorchBackend:
         return group.all_gather(F.linear(x.to(self.dtype), table).float(), sizes, dim=1)
 
     def receive(self, batch: PagedBatch, width: int, fill: Callable[[Tensor], None]) -> Tensor:
-        x = torch.empty(len(batch.tokens), width, device=self.device)
+        x = torch.empty(len(batch.tokens), width, dtype=torch.float32, device=self.device)
         fill(x)
         return x
 

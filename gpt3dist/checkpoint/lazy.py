@@ -138,6 +138,11 @@ def row_blocks(source: Stored, elements: int = 1 << 22) -> list[Index]:
     return [(slice(first, min(first + step, rows)), *rest) for first in range(0, rows, step)]
 
 
+def bits(tensor: Tensor) -> np.ndarray:
+    """As integers of the same size, since NumPy has no bfloat16. On the CPU it is a view."""
+    return tensor.detach().cpu().view(_INTEGERS[tensor.itemsize]).numpy()
+
+
 def _assemble(shape: tuple[int, ...], pieces: Iterator[tuple[Index, Tensor]]) -> Tensor:
     """A lone piece stays a view. NumPy copies others: torch would wake its threads for each."""
     place, first = next(pieces)
@@ -146,10 +151,9 @@ def _assemble(shape: tuple[int, ...], pieces: Iterator[tuple[Index, Tensor]]) ->
     by_columns = first.ndim == 2 and first.stride(0) < first.stride(1)
     result = temporary(shape[::-1] if by_columns else shape, first.dtype)
     result = result.T if by_columns else result
-    bits = _INTEGERS[first.dtype.itemsize]  # NumPy has no bfloat16
-    target = result.view(bits).numpy()
+    target = bits(result)
     for index, piece in itertools.chain([(place, first)], pieces):
-        target[index] = piece.detach().cpu().view(bits).numpy()
+        target[index] = bits(piece)
     return result
 
 

@@ -93,6 +93,7 @@ def merge_lora(base: Checkpoint, folder: Path) -> Checkpoint:
     return dataclasses.replace(
         base,
         saved_layout=f"{base.saved_layout}, with the adapter {folder.name}",
+        adapted=True,
         config=config,
         tensors=naming.unpack(config, stored, folder),
     )

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import math
 import tempfile
 import threading
 import zlib
@@ -14,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.lazy import Stored, bits, row_blocks
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.text import Tokenizer
 
@@ -38,6 +36,7 @@ class Checkpoint:
     tokenizer_kind: str | None = None  # how to read a tokenizer that the user supplies
     padded_from: int | None = None  # a reader's note that later rows are padding unless tokenized
     family: str | None = None  # the Hugging Face model_type, if it came with one
+    adapted: bool = False  # an adapter is merged into the tensors
 
     def load_tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -54,7 +53,8 @@ class Checkpoint:
         }
         settings = [config, self.eos_ids, self.bos_id, self.generation]
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for name in sorted(self.tensors if self.format != "random" else ()):  # shapes fix those
+        preset = self.format == "random" and not self.adapted  # its settings fix its weights
+        for name in sorted(() if preset else self.tensors):
             for block in _blocks(self.tensors[name]):
                 if abandoned and abandoned.is_set():
                     raise CancelledError
@@ -73,9 +73,7 @@ class Checkpoint:
 
 def _blocks(tensor: Stored) -> Iterator[np.ndarray]:
     """Its bytes in the order that they are stored, which saves transposing them."""
-    rows = max(1, _BLOCK_VALUES // max(1, math.prod(tensor.shape[1:])))
-    for first in range(0, tensor.shape[0], rows):
-        block = tensor[(slice(first, first + rows),)].detach().cpu()
-        block = block.T if block.ndim == 2 and block.stride(0) == 1 else block
+    for index in row_blocks(tensor, _BLOCK_VALUES):
+        block = bits(tensor[index])
         # numpy copies on this thread alone, where torch would take cores from the engine.
-        yield np.ascontiguousarray(block.view(getattr(torch, f"int{8 * block.itemsize}")).numpy())
+        yield np.ascontiguousarray(block.T if block.strides[0] == block.itemsize else block)

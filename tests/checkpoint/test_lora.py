@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 from checkpoint.samples import (
     IDS,
     VOCABULARY,
@@ -93,6 +94,13 @@ def test_merged_bits_do_not_depend_on_the_slice(pair):
     for name in ("layers.0.mlp.up.weight", "layers.0.mlp.down.weight"):
         for index in [(slice(5, 200), slice(0, 32)), (slice(29, 300), slice(17, 131))]:
             assert torch.equal(merged.tensors[name][index], merged.tensors[name][:, :][index])
+
+
+def test_an_adapter_changes_a_presets_fingerprint(tmp_path):
+    convert("random:tiny", tmp_path / "base")
+    model = adapted(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
+    merged = open_checkpoint("random:tiny", lora=saved(model, tmp_path / "adapter"))
+    assert merged.fingerprint() != open_checkpoint("random:tiny").fingerprint()
 
 
 def test_keys_that_match_nothing_are_listed(pair, gpt2, tmp_path):

@@ -35,15 +35,18 @@ def _mark(line: bytes, failed: bool) -> bytes:
 _MARK_BYTES = len(_mark(b"", False))
 
 
+def record_of(output: Path) -> Path:
+    return Path(f"{output.resolve()}.job")
+
+
 class Output:
     """Locked while it is open. Neither file is changed before `begin` or `resume`."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a plain file, which a job needs in order to resume")
-        self.path, real = path, path.resolve()
-        self.record = real.with_name(real.name + ".job")
-        self.files = {real, self.record}
+        self.path, self.record = path, record_of(path)
+        self.files = {path.resolve(), self.record}
         self.saved: dict[str, Any] | None = None  # what job the lines already there belong to
         self.rows = self.failed = 0
         self._ends = 0, 0  # of the good part of the output and of the record

@@ -16,7 +16,7 @@ from gpt3dist.generator import Generator, StrPath
 from gpt3dist.jobs.dealing import Dealer
 from gpt3dist.jobs.identity import ModelIdentity, describe_task, task_change
 from gpt3dist.jobs.launched import LaunchedReplica, join_launch, serve_rows
-from gpt3dist.jobs.output import START_AGAIN, Output
+from gpt3dist.jobs.output import START_AGAIN, Output, record_of
 from gpt3dist.jobs.processes import ProcessReplica, share_of
 from gpt3dist.jobs.replica import LocalReplica
 from gpt3dist.jobs.source import Source
@@ -140,8 +140,9 @@ class _Writer:
 
 
 def _opened(path: Path, source: Source, overwrite: bool) -> Output:
-    if path.exists() and path.samefile(source.path):
-        raise ValueError(f"{path} is the input; choose another output")
+    for written in (path, record_of(path)):
+        if written.exists() and written.samefile(source.path):
+            raise ValueError(f"{written} is the input; choose another output")
     return Output(path, overwrite)
 
 

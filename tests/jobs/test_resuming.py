@@ -135,3 +135,10 @@ def test_version_1_resumes(tmp_path, monkeypatch):
     assert (summary.rows, summary.resumed) == (4, 2)
     assert (tmp_path / "out.jsonl").read_bytes().startswith(stored)
     assert [row["id"] for row in read_rows(tmp_path / "out.jsonl")] == [1, 2, 3, 4]
+
+
+def test_the_record_never_replaces_the_input(tiny, tmp_path):
+    (source := tmp_path / "night.job").write_text("a prompt\n")
+    with pytest.raises(ValueError, match="is the input"):
+        run_job(source, tmp_path / "night", tiny, overwrite=True)
+    assert source.read_text() == "a prompt\n"

@@ -242,7 +242,7 @@ class Generator:
         return requests
 
     def _start(self, requests: list[Request]) -> list[Future[list[Any]]]:
-        self._engine.loop.submit(requests)
+        self._engine.submit(requests)
         for request in requests:
             # Unfinished work keeps the Generator from being collected, which would close it.
             request.future.add_done_callback(partial(_let_go, [self]))

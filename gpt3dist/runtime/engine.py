@@ -10,6 +10,7 @@ from gpt3dist import checkpoint as checkpoints
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.loop import Loop
 from gpt3dist.generation.recipe import ModelFacts
+from gpt3dist.generation.request import Request
 from gpt3dist.runtime.crew import Crew
 from gpt3dist.runtime.launcher import launched_ranks
 from gpt3dist.runtime.processes import Followers
@@ -28,7 +29,7 @@ class Engine:
         self, settings: Settings, speculate: bool, crew: Crew, opener: Callable[[], "Checkpoint"]
     ) -> None:
         self.crew, self.speculate = crew, speculate
-        self._owner: int | None = os.getpid()
+        self._owner, self._closed = os.getpid(), False
         with _closing_on_failure(crew):
             from gpt3dist.runtime.member import Member
 
@@ -37,10 +38,18 @@ class Engine:
             self.facts = _facts(self.checkpoint)
             self.loop = self._start_loop()
 
+    def submit(self, requests: list[Request]) -> None:
+        if os.getpid() != self._owner:  # a fork has none of our threads, and would wait for ever
+            raise EngineError(
+                "a Generator does not survive a fork; call it from threads, or make one in each "
+                "process"
+            )
+        self.loop.submit(requests)
+
     def close(self) -> None:
-        if os.getpid() != self._owner:  # closed already, or a fork of the caller is exiting
+        if self._closed or os.getpid() != self._owner:  # a fork of the caller may be exiting
             return
-        self._owner = None
+        self._closed = True
         self.loop.stop(EngineError(CLOSED))
         # A callback or the garbage collector can bring one of our own threads here.
         if on_engine_thread():

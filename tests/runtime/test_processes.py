@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
@@ -212,3 +213,15 @@ def test_without_the_native_library(tiny, tmp_path):
     assert output == f"torch {tiny.generate('a', temperature=0, max_new_tokens=8)[0].tokens}\n"
     assert len(errors.splitlines()) == 1
     assert "slow torch back end" in errors
+
+
+def test_a_call_from_a_fork_is_refused(tiny):
+    def call():
+        with pytest.raises(EngineError, match="fork"):
+            tiny.submit([1, 2, 3])
+
+    child = multiprocessing.get_context("fork").Process(target=call, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert tiny.generate("a", max_new_tokens=1)

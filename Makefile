@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := setup.py $(wildcard csrc/*.* csrc/kernels/*.*)
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+LIBRARY := gpt3dist/ops/native/libgpt3dist.so
 ARGS ?= --tp 8
 
-.PHONY: install run test lint sanitize test-neon clean
+.PHONY: install run test lint sanitize test-neon clean again
 
 install: .venv/installed
 
@@ -21,16 +22,22 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpt3dist needs Python 3.11 or newer; name one with `make PYTHON=python3.12`")'
+	"$(PYTHON)" -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt $(SOURCES) | $(BIN)/pip
-	@echo "Installing into .venv and compiling the kernels; the first time takes a minute or two." >&2
+# pip succeeds without the kernels, so an old library goes first and a missing one is tried again.
+.venv/installed: pyproject.toml constraints.txt $(SOURCES) $(if $(wildcard $(LIBRARY)),,again) | $(BIN)/pip
+	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes." >&2
+	@rm -f $(LIBRARY)
 	$(PIP) --editable .
 	$(BIN)/python -m compileall -q gpt3dist
+	@test -f $(LIBRARY) || echo "warning: the kernels were not built, and need g++ 11 or newer; '$(BIN)/pip install -v -e .' shows why" >&2
 	@touch $@
 
 # The extra's packages by themselves, so that the kernels are not compiled a second time.
+# Triton is pinned here and not in constraints.txt, because a CUDA build of torch brings its own.
 .venv/installed-dev: .venv/installed
+	$(BIN)/python -c 'import triton' 2> /dev/null || $(PIP) triton==3.6.0
 	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*sum(extras.values(), []), sep="\n")' > .venv/extras.txt
 	$(PIP) --requirement .venv/extras.txt
 	@touch $@
@@ -38,7 +45,7 @@ $(BIN)/pip:
 # $(call kernel-tests,NAME,BUILD ENVIRONMENT,PYTHON) runs tests/native on another build of csrc.
 define kernel-tests
 	$(2) $(BIN)/python setup.py --quiet build --force --build-base build/$(1) --build-lib build/$(1)/lib
-	test -f build/$(1)/lib/gpt3dist/ops/native/libgpt3dist.so
+	test -f build/$(1)/lib/$(LIBRARY)
 	cd build/$(1)/lib && OMP_NUM_THREADS=1 $(3) -m pytest -q --timeout 0 --noconftest $(CURDIR)/tests/native
 endef
 
@@ -55,4 +62,4 @@ test-neon: .venv/installed-dev
 	$(call kernel-tests,neon,GPT3DIST_MACHINE=aarch64 CC=$(CROSS)gcc CXX=$(CROSS)g++ LDSHARED="$(CROSS)g++ -shared" LDCXXSHARED="$(CROSS)g++ -shared",$(ARM_PYTHON))
 
 clean:
-	rm -rf .venv build dist *.egg-info gpt3dist/ops/native/libgpt3dist.so
+	rm -rf .venv build dist *.egg-info $(LIBRARY)

@@ -1,4 +1,4 @@
-"""Runs a gpt3dist command from a clone, with the clone's .venv if this Python cannot."""
+"""Runs a gpt3dist command from a clone, in the clone's .venv unless this Python is ready for it."""
 
 import os
 import sys
@@ -6,17 +6,47 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NEEDED = ("click", "torch", "tokenizers", "sentencepiece", "llguidance", "safetensors", "psutil")
+VENV = ROOT / ".venv"
+KERNELS = ROOT / "gpt3dist" / "ops" / "native" / "libgpt3dist.so"
+NEEDED = (
+    *("aiohttp", "click", "huggingface_hub", "jinja2", "llguidance", "numpy", "prometheus_client"),
+    *("psutil", "safetensors", "sentencepiece", "tokenizers", "torch", "tqdm", "yaml"),
+)
 
 
 def launch(command: str) -> None:
-    if not all(map(find_spec, NEEDED)):
-        python = ROOT / ".venv" / "bin" / "python"
-        if not python.exists() or Path(sys.prefix).resolve() == (ROOT / ".venv").resolve():
-            print(f"error: gpt3dist is not set up yet; run `make` in {ROOT}", file=sys.stderr)
-            sys.exit(2)
+    equipped = all(map(find_spec, NEEDED))
+    # `pip install .` leaves its kernels in the installed copy, not in the clone.
+    installed = equipped and not KERNELS.exists() and find_spec("gpt3dist")
+    ready = installed or (equipped and KERNELS.exists())
+    if not ready and Path(sys.prefix).resolve() != VENV.resolve() and _set_up():
+        python = VENV / "bin" / "python"
         os.execv(python, [str(python), *sys.argv])
-    sys.path[0] = str(ROOT)  # in place of this folder
+    if not equipped:
+        print(f"error: gpt3dist is not set up; run `make` in {ROOT}", file=sys.stderr)
+        sys.exit(2)
+    if not installed:
+        sys.path[0] = str(ROOT)  # in place of this folder
     from gpt3dist.cli import main
 
     main([command, *sys.argv[1:]], prog_name="gpt3dist")
+
+
+def _set_up() -> bool:
+    """Runs `make` if it has never finished, and leaves stdin and stdout to the command."""
+    import fcntl
+    import subprocess
+
+    try:
+        with open(ROOT / "Makefile") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # torchrun starts several of these at once
+            if (VENV / "installed").exists():
+                return True
+            print(f"gpt3dist is not set up yet; running `make` in {ROOT}", file=sys.stderr)
+            make = ["make", "--silent", f"PYTHON={sys.executable}"]
+            return not subprocess.call(make, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    except FileNotFoundError as error:
+        print(f"{error.filename} was not found", file=sys.stderr)
+        return False
+    except KeyboardInterrupt:
+        sys.exit(130)

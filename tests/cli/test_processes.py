@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
 import sys
@@ -59,18 +58,6 @@ def test_a_model_cannot_command_the_terminal():
     os.close(far)
     with open(near, "rb", buffering=0) as terminal:
         assert terminal.readline() == rb"a\x1b]0;title\x07\x9b2J" + b"\r\n"
-
-
-def test_a_bare_python_is_sent_to_the_venv(tmp_path):
-    tools = shutil.copytree(TOOLS, tmp_path / "tools")
-    command = [sys.executable, "-S", tools / "generate.py", "--tp", "8"]
-    result = subprocess.run(command, capture_output=True, text=True, env={})
-    assert result.returncode == 2 and "`make`" in result.stderr
-    python = tmp_path / ".venv" / "bin" / "python"
-    python.parent.mkdir(parents=True)
-    python.write_text('#!/bin/sh\necho "$@"\n')
-    python.chmod(0o755)
-    assert subprocess.check_output(command, text=True, env={}) == f"{command[2]} --tp 8\n"
 
 
 MEASURE = """

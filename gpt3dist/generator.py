@@ -1,6 +1,5 @@
 """The public object."""
 
-import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from collections.abc import Generator as Stream
@@ -9,10 +8,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from gpt3dist import checkpoint as checkpoints
+from gpt3dist.arguments import StrPath, dtype_name, integer
 from gpt3dist.errors import EngineError
 from gpt3dist.generation import streams
 from gpt3dist.generation.loop import Stats
-from gpt3dist.generation.options import SCORE_OPTIONS, check_options, integer, make_options
+from gpt3dist.generation.options import SCORE_OPTIONS, check_options, make_options
 from gpt3dist.generation.prompts import Prompt, as_prompts, encode_prompt
 from gpt3dist.generation.recipe import Recipe
 from gpt3dist.generation.records import Chunk, Completion, Score
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
     from gpt3dist.model.config import GPT3Config
 
-StrPath = str | os.PathLike[str]
 Prompts = Prompt | Iterable[Prompt]
 
 DEFAULT_BEAM_WIDTH = 4
@@ -260,8 +259,7 @@ class Generator:
 
 
 def _settings(dtype: Any, kv_memory: Any, **fields: Any) -> Settings:
-    name = str(dtype).removeprefix("torch.")
-    return Settings(dtype=name, kv_memory=parse_kv_memory(kv_memory), **fields)
+    return Settings(dtype=dtype_name(dtype), kv_memory=parse_kv_memory(kv_memory), **fields)
 
 
 def _speculating(speculate: Any) -> bool:

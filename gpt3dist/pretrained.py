@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from gpt3dist import checkpoint as checkpoints
-from gpt3dist.checkpoint.opening import StrPath
+from gpt3dist.arguments import DTYPES, StrPath, dtype_name, one_of
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model import gpt3
 from gpt3dist.model.layout import Shard
@@ -18,9 +18,8 @@ from gpt3dist.ops.interface import Group
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.parallel.group import GroupLike, SingleRank, as_group
 from gpt3dist.parallel.mappings import exchange
+from gpt3dist.runtime.launcher import launched_ranks
 from gpt3dist.text import Tokenizer
-
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class GPT3Model(gpt3.GPT3Model):
@@ -52,9 +51,8 @@ class GPT3Model(gpt3.GPT3Model):
         It is split over `tp_group`, or runs of `tp` ranks, or else all ranks of torchrun.
         The last four options default to the checkpoint's.
         """
-        dtype = str(dtype).removeprefix("torch.")
-        if dtype not in ("auto", *_DTYPES):
-            raise ValueError(f"dtype must be auto, {', '.join(_DTYPES)}, not {dtype!r}")
+        dtype = dtype_name(dtype)
+        one_of("dtype", dtype, DTYPES)
         if tp is not None and tp_group is not None:
             raise ValueError("pass either tp or tp_group")
         source = checkpoints.open_checkpoint(model, tokenizer=tokenizer, lora=lora)
@@ -89,7 +87,7 @@ class GPT3Model(gpt3.GPT3Model):
         for name, tensor in whole_tensors(self, self.shard, self.group):
             if self.group.rank == 0:
                 tensors[name] = tensor.to("cpu", weight.dtype)
-        stored: dict[str, Any] = {"dtype": str(weight.dtype).removeprefix("torch.")}
+        stored: dict[str, Any] = {"dtype": dtype_name(weight.dtype)}
         trained = replace(self.source, config=replace(self.config, **stored), tensors=tensors)
         written = False
         try:
@@ -113,7 +111,7 @@ def _device(device: torch.device | str) -> torch.device:
 
 def _join(tp: int | None, device: torch.device) -> Group:
     """This process's run of `tp` ranks."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if not dist.is_initialized() and launched_ranks() > 1:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from gpt3dist.arguments import DTYPES, QUANTIZATIONS, StrPath, integer, one_of
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import write_json
 from gpt3dist.checkpoint.generation_settings import generation_config
@@ -14,7 +15,7 @@ from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.megatron_export import to_megatron
 from gpt3dist.checkpoint.modelscope import to_modelscope
 from gpt3dist.checkpoint.naming import check_names, checked
-from gpt3dist.checkpoint.opening import StrPath, open_checkpoint
+from gpt3dist.checkpoint.opening import open_checkpoint
 from gpt3dist.checkpoint.quantized import dequantized, quantized
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.target import Target
@@ -24,7 +25,6 @@ from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.text import Tokenizer
 
 _TARGETS = {"hf": to_hf, "megatron": to_megatron, "modelscope": to_modelscope}
-_DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 def convert(
@@ -81,14 +81,10 @@ def state_dict(
 def _target(
     checkpoint: Checkpoint, to: str, tp: int, dtype: str | None, quantize: str | None
 ) -> Target:
-    if to not in _TARGETS:
-        raise ValueError(f"to must be one of {', '.join(_TARGETS)}, not {to!r}")
-    if type(tp) is not int or tp < 1:
-        raise ValueError(f"tp must be a positive integer, not {tp!r}")
-    if dtype not in (None, *_DTYPES):
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
-    if quantize not in (None, "int8"):
-        raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")
+    one_of("to", to, _TARGETS)
+    one_of("dtype", "auto" if dtype is None else dtype, DTYPES)
+    one_of("quantize", quantize, QUANTIZATIONS)
+    tp = integer(1).check("tp", tp)
     if quantize and to != "hf":
         raise ValueError(f"quantize='int8' needs to='hf'; the {to} format holds only floats")
     config, tensors = checkpoint.config, dict(checkpoint.tensors)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from gpt3dist.arguments import StrPath
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX, PRESETS
 from gpt3dist.errors import CheckpointError
 
@@ -46,7 +47,7 @@ _WEIGHTS = (
 )
 
 
-def resolve(model: str | os.PathLike[str]) -> str:
+def resolve(model: StrPath) -> str:
     """A `random:PRESET` unchanged, or the absolute path of a model or adapter.
 
     A Hugging Face name is downloaded unless the cache already holds it.
@@ -58,12 +59,12 @@ def resolve(model: str | os.PathLike[str]) -> str:
     return _locate(model, weights=True)
 
 
-def resolve_tokenizer(tokenizer: str | os.PathLike[str]) -> str:
+def resolve_tokenizer(tokenizer: StrPath) -> str:
     """Like `resolve`, but it downloads no weights."""
     return _locate(tokenizer, weights=False)
 
 
-def _locate(given: str | os.PathLike[str], weights: bool) -> str:
+def _locate(given: StrPath, weights: bool) -> str:
     name = os.fspath(given)
     if not name:
         raise CheckpointError("the name is empty; give a folder or a Hugging Face name")

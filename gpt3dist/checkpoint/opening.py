@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gpt3dist.arguments import StrPath, dtype_name
 from gpt3dist.checkpoint.files import listed, read_json
 from gpt3dist.checkpoint.hf import read_hf
 from gpt3dist.checkpoint.locate import resolve, resolve_tokenizer
@@ -23,8 +23,6 @@ from gpt3dist.checkpoint.shapes import PRESET_PREFIX
 from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import Tokenizer, has_tokenizer, load_tokenizer
-
-StrPath = str | os.PathLike[str]
 
 
 def open_checkpoint(
@@ -129,7 +127,7 @@ def _with_stored_types(checkpoint: Checkpoint) -> Checkpoint:
     candidates = ("layers.0.mlp.up.weight", "word_embeddings.weight", "final_norm.weight")
     dtype = next(tensors[name].dtype for name in candidates if name not in int8)
     types: dict[str, Any] = {
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype_name(dtype),
         "quantization": "int8" if int8 else None,
     }
     return dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, **types))

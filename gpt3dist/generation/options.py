@@ -1,106 +1,40 @@
 """Generation options: one table that checks them and describes them to the command line."""
 
 import difflib
-import math
-import numbers
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from gpt3dist.arguments import FLAG, Kind, instance, integer, number, require, several, shown
 from gpt3dist.text.tokenizer import utf8
 
 MAX_WIDTH = 1024  # beams or samples of one prompt
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_TOKENS = 64, 1024, 256
 
-Check = Callable[[str, Any], Any]
 Use = Literal["sampling", "beams", "both"]
 
 
-class Kind(NamedTuple):
-    """`check(name, value)` returns the value in its one normal form, or raises."""
-
-    type: type
-    check: Check
-    repeated: bool = False
-
-
-def _shown(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def _require(condition: bool, error: type[Exception], name: str, wanted: str, value: Any) -> None:
-    if not condition:
-        raise error(f"{name} must be {wanted}, not {_shown(value)}")
-
-
-def integer(low: float = -math.inf, high: float = math.inf) -> Kind:
-    def check(name: str, value: Any) -> int:
-        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        _require(whole, TypeError, name, "an integer", value)
-        wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        _require(low <= value <= high, ValueError, name, wanted, value)
-        return int(value)
-
-    return Kind(int, check)
-
-
-def _number(low: float, high: float, *, above: bool = False) -> Kind:
-    def check(name: str, value: Any) -> float:
-        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        _require(real, TypeError, name, "a number", value)
-        wanted = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
-        _require(
-            low <= value <= high and not (above and value == low), ValueError, name, wanted, value
-        )
-        return float(value)
-
-    return Kind(float, check)
-
-
-def _instance(kind: type, wanted: str, *others: type) -> Kind:
-    def check(name: str, value: Any) -> Any:
-        _require(isinstance(value, (kind, *others)), TypeError, name, wanted, value)
-        return value
-
-    return Kind(kind, check)
-
-
-def _several(kind: Kind, most: int) -> Kind:
-    def check(name: str, value: Any) -> tuple[Any, ...]:
-        several = isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping))
-        values = tuple(value) if several else (value,)
-        if len(values) > most:
-            raise ValueError(f"{name} may have {most} entries, not {len(values)}")
-        return tuple(kind.check(name, item) for item in values)
-
-    return Kind(kind.type, check, repeated=True)
-
-
 def _stop_string(name: str, value: Any) -> str:
-    _require(isinstance(value, str), TypeError, name, "strings", value)
+    require(isinstance(value, str), TypeError, name, "strings", value)
     wanted = f"strings of 1 to {MAX_STOP_CHARACTERS} characters"
-    _require(0 < len(value) <= MAX_STOP_CHARACTERS, ValueError, name, wanted, value)
+    require(0 < len(value) <= MAX_STOP_CHARACTERS, ValueError, name, wanted, value)
     utf8(value, name)
     return value
 
 
 def _choices(name: str, value: Any) -> tuple[str, ...]:
     """The entries are checked when they are compiled. A tuple stays the same object."""
-    several = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
-    _require(several, TypeError, name, "a list of strings", value)
+    listed = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+    require(listed, TypeError, name, "a list of strings", value)
     return tuple(value)
 
 
 def _early_stopping(name: str, value: Any) -> bool | str:
     known = isinstance(value, bool) or (isinstance(value, str) and value == "never")
-    _require(known, ValueError, name, 'False, True or "never"', value)
+    require(known, ValueError, name, 'False, True or "never"', value)
     return value
-
-
-_FLAG = _instance(bool, "True or False")
 
 
 def _option(default: Any, kind: Kind, use: Use, help: str) -> Any:
@@ -113,64 +47,65 @@ class Options:
 
     max_new_tokens: int = _option(64, integer(1), "both", "Most tokens to generate.")
     min_new_tokens: int = _option(0, integer(0), "both", "No end token before this many.")
-    ignore_eos: bool = _option(False, _FLAG, "both", "Go on past the model's end tokens.")
+    ignore_eos: bool = _option(False, FLAG, "both", "Go on past the model's end tokens.")
     n: int = _option(1, integer(1, MAX_WIDTH), "both", "Results for each prompt.")
 
-    temperature: float = _option(1.0, _number(0, 1e6), "sampling", "0 is greedy.")
+    temperature: float = _option(1.0, number(0, 1e6), "sampling", "0 is greedy.")
     top_k: int = _option(0, integer(0), "sampling", "Keep the k likeliest tokens; 0 keeps all.")
     top_p: float = _option(
-        1.0, _number(0, 1, above=True), "sampling", "Keep the likeliest tokens up to this mass."
+        1.0, number(0, 1, above=True), "sampling", "Keep the likeliest tokens up to this mass."
     )
     min_p: float = _option(
-        0.0, _number(0, 1), "sampling", "Drop tokens below this share of the best one's chance."
+        0.0, number(0, 1), "sampling", "Drop tokens below this share of the best one's chance."
     )
     top_p_decay: float = _option(
-        1.0, _number(0, 1, above=True), "sampling", "Multiply top-p by this after each token."
+        1.0, number(0, 1, above=True), "sampling", "Multiply top-p by this after each token."
     )
-    top_p_bound: float = _option(0.0, _number(0, 1), "sampling", "Lowest top-p after decay.")
+    top_p_bound: float = _option(0.0, number(0, 1), "sampling", "Lowest top-p after decay.")
     seed: int | None = _option(None, integer(-(2**128), 2**128), "both", "Makes draws repeatable.")
 
     beam_width: int | None = _option(
         None, integer(1, MAX_WIDTH), "beams", "Search with this many beams instead of sampling."
     )
     length_penalty: float = _option(
-        1.0, _number(-50, 50), "beams", "A score is the log-probability / length ** this."
+        1.0, number(-50, 50), "beams", "A score is the log-probability / length ** this."
     )
     early_stopping: bool | str = _option(
         False, Kind(str, _early_stopping), "beams", "When the search ends: false, true or never."
     )
 
     stop: tuple[str, ...] = _option(
-        (), _several(Kind(str, _stop_string), MAX_STOPS), "both", "End at this text."
+        (), several(Kind(str, _stop_string), MAX_STOPS), "both", "End at this text."
     )
     stop_token_ids: tuple[int, ...] = _option(
-        (), _several(integer(0), MAX_STOP_TOKENS), "both", "A further end token."
+        (), several(integer(0), MAX_STOP_TOKENS), "both", "A further end token."
     )
-    stop_on_eol: bool = _option(False, _FLAG, "both", "End at a newline.")
-    stop_on_double_eol: bool = _option(False, _FLAG, "both", "End at an empty line.")
+    stop_on_eol: bool = _option(False, FLAG, "both", "End at a newline.")
+    stop_on_double_eol: bool = _option(False, FLAG, "both", "End at an empty line.")
     repetition_penalty: float = _option(
-        1.0, _number(1e-6, 1e6), "both", "Above 1, discourages tokens that have appeared."
+        1.0, number(1e-6, 1e6), "both", "Above 1, discourages tokens that have appeared."
     )
     no_repeat_ngram_size: int = _option(0, integer(0), "both", "Never repeat this many tokens.")
     prevent_newline_after_colon: bool = _option(
-        False, _FLAG, "both", "Never put a newline token right after a colon token."
+        False, FLAG, "both", "Never put a newline token right after a colon token."
     )
-    logprobs: bool = _option(False, _FLAG, "both", "Return each token's log-probability.")
+    logprobs: bool = _option(False, FLAG, "both", "Return each token's log-probability.")
     top_logprobs: int = _option(
         0, integer(0, MAX_TOP_LOGPROBS), "both", "Return this many alternatives for each token."
     )
     choices: tuple[str, ...] | None = _option(
         None, Kind(str, _choices, repeated=True), "both", "An allowed output."
     )
-    regex: str | None = _option(None, _instance(str, "a string"), "both", "Match this pattern.")
+    regex: str | None = _option(None, instance(str, "a string"), "both", "Match this pattern.")
     json_schema: Mapping[str, Any] | str | None = _option(
-        None, _instance(str, "a dict or JSON text", Mapping), "both", "Follow this JSON schema."
+        None, instance(str, "a dict or JSON text", Mapping), "both", "Follow this JSON schema."
     )
-    chat: bool = _option(False, _FLAG, "both", "Apply the model's chat template.")
+    chat: bool = _option(False, FLAG, "both", "Apply the model's chat template.")
 
 
 OPTIONS = {option.name: option.metadata for option in fields(Options)}
 SCORE_OPTIONS = ("top_logprobs", "chat")
+CONSTRAINTS = ("choices", "regex", "json_schema")
 
 
 def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -179,7 +114,7 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
         if name not in OPTIONS:
             close = difflib.get_close_matches(str(name), OPTIONS, 1)
             hint = f"; did you mean {close[0]}?" if close else ""
-            raise TypeError(f"unknown option {_shown(name)}{hint}")
+            raise TypeError(f"unknown option {shown(name)}{hint}")
     return {k: OPTIONS[k]["kind"].check(k, v) for k, v in given.items() if v is not None}
 
 

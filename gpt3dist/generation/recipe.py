@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt3dist.generation.constraints import Constraint, compile_constraint
-from gpt3dist.generation.options import Options
+from gpt3dist.generation.options import CONSTRAINTS, Options
 from gpt3dist.generation.step import NO_EDITS, Edits, Filters, RuleList, ints
 from gpt3dist.generation.stopping import StopStrings
 from gpt3dist.text import Tokenizer
@@ -118,7 +118,7 @@ class Recipe:
     def _constraint(self) -> Constraint | None:
         given = {
             name: value
-            for name in ("choices", "regex", "json_schema")
+            for name in CONSTRAINTS
             if (value := getattr(self.options, name)) is not None
         }
         if not given:

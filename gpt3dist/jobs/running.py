@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpt3dist.generation.options import check_options, integer
-from gpt3dist.generator import Generator, StrPath
+from gpt3dist.arguments import StrPath, integer
+from gpt3dist.generation.options import check_options
+from gpt3dist.generator import Generator
 from gpt3dist.jobs.dealing import Dealer
 from gpt3dist.jobs.identity import ModelIdentity, describe_task, task_change
 from gpt3dist.jobs.launched import LaunchedReplica, join_launch, serve_rows

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpt3dist.arguments import one_of
+
 FORMATS = ("auto", "jsonl", "text")
 MAX_ROW_CHARACTERS = 4_000_000
 
@@ -31,8 +33,7 @@ class Source:
     """Reads the file once to check, count and identify it, and again for `rows`."""
 
     def __init__(self, path: Path, format: str) -> None:
-        if format not in FORMATS:
-            raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+        one_of("format", format, FORMATS)
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError(f"{path} is not a plain file, which a job needs in order to resume")
         self.path, self._stamp = path, self._stamp_of(path)

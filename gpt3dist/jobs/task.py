@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt3dist.errors import EngineError, NoRoomError
-from gpt3dist.generation.options import OPTIONS, SCORE_OPTIONS, check_options
+from gpt3dist.generation.options import CONSTRAINTS, OPTIONS, SCORE_OPTIONS, check_options
 from gpt3dist.generation.records import Completion
 from gpt3dist.generator import Generator
 from gpt3dist.jobs.encoding import to_json
 from gpt3dist.jobs.source import MAX_ROW_CHARACTERS, Row
 
 LINE_START = b'{"id": '
-_CONSTRAINTS = {"choices", "regex", "json_schema"}
 _SAMPLING = {name for name, option in OPTIONS.items() if option["use"] == "sampling"}
 _BEAMS = {name for name, option in OPTIONS.items() if option["use"] == "beams"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -157,6 +156,6 @@ def _overridden(inherited: dict[str, Any], own: Any) -> dict[str, Any]:
         unfit = _BEAMS
     else:
         unfit = set()
-    if given & _CONSTRAINTS:
-        unfit = unfit | _CONSTRAINTS
+    if given & CONSTRAINTS:
+        unfit = unfit.union(CONSTRAINTS)
     return {k: v for k, v in inherited.items() if k not in unfit} | own | {"score": score}

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gpt3dist.arguments import dtype_name
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.megatron_args import args_from_core
 from gpt3dist.checkpoint.megatron_state import from_megatron_state
@@ -49,7 +50,7 @@ class LiveModel:
             raise ValueError(
                 f"the vocabulary has {vocab_size} tokens, and the model {config.vocab_size} rows"
             )
-        stored: Any = str(tensors["layers.0.mlp.up.weight"].dtype).removeprefix("torch.")
+        stored: Any = dtype_name(tensors["layers.0.mlp.up.weight"].dtype)
         checkpoint = Checkpoint(config=dataclasses.replace(config, dtype=stored), tensors=tensors)
         return resized(checkpoint, vocab_size or config.vocab_size)
 

@@ -6,11 +6,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from gpt3dist.arguments import DTYPES, QUANTIZATIONS, integer, one_of
 from gpt3dist.checkpoint import resolve, resolve_tokenizer
-from gpt3dist.generation.options import integer
 
 MAX_RANKS = 1024
-DTYPES = ("auto", "float32", "bfloat16", "float16")
 BACKENDS = ("auto", "native", "triton", "torch")
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(i?))?(B?)", re.IGNORECASE | re.ASCII)
@@ -33,17 +32,13 @@ class Settings:
     kv_memory: int | float | None = None  # bytes, or a fraction of the free memory
 
     def __post_init__(self) -> None:
-        for name in ("tp", "pp", "threads"):
-            if name != "threads" or self.threads is not None:
-                object.__setattr__(
-                    self, name, integer(1, MAX_RANKS).check(name, getattr(self, name))
-                )
-        integer(1, MAX_RANKS).check("tp * pp", self.ranks)
-        for name, known in ("dtype", DTYPES), ("backend", BACKENDS), ("quantize", (None, "int8")):
-            if (value := getattr(self, name)) not in known:
-                raise ValueError(
-                    f"{name} must be one of {', '.join(map(str, known))}, not {value!r}"
-                )
+        count = integer(1, MAX_RANKS).check
+        for name in ("tp", "pp") if self.threads is None else ("tp", "pp", "threads"):
+            object.__setattr__(self, name, count(name, getattr(self, name)))
+        count("tp * pp", self.ranks)
+        one_of("dtype", self.dtype, DTYPES)
+        one_of("backend", self.backend, BACKENDS)
+        one_of("quantize", self.quantize, QUANTIZATIONS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
 

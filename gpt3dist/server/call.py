@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpt3dist.generation.options import OPTIONS, Kind
+from gpt3dist.arguments import Kind
 from gpt3dist.generation.records import Completion, Score
 from gpt3dist.server.model import ServedModel
-
-FLAG: Kind = OPTIONS["logprobs"]["kind"]
 
 
 def read(body: Mapping[str, Any], name: str, kind: Kind, default: Any = None) -> Any:

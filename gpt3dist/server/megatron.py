@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from gpt3dist.generation.options import OPTIONS, check_options, integer
+from gpt3dist.arguments import FLAG, integer, number
+from gpt3dist.generation.options import OPTIONS, check_options
 from gpt3dist.generation.records import Completion, Score
-from gpt3dist.server.call import FLAG, Call, Work, read
+from gpt3dist.server.call import Call, Work, read
 from gpt3dist.server.model import ServedModel
 
 _RETIRED = {"max_len": "tokens_to_generate", "sentences": "prompts"}
-_FRACTION = OPTIONS["min_p"]["kind"]  # a number from 0 to 1
 # This interface has its own defaults, so none may come from the checkpoint's settings.
 _NEUTRAL = {"min_new_tokens": 0, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "stop": ()}
 
@@ -82,7 +82,7 @@ def _sampling(body: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("temperature must be above 0 and at most 100; top_k 1 is greedy")
     top_k = read(body, "top_k", integer(0, 1000), 0)
     top_p, decay, bound = (
-        read(body, name, _FRACTION, 0) for name in ("top_p", "top_p_decay", "top_p_bound")
+        read(body, name, number(0, 1), 0) for name in ("top_p", "top_p_decay", "top_p_bound")
     )
     if top_k and top_p:
         raise ValueError("top_k and top_p cannot both be set")

@@ -7,9 +7,10 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator
 from typing import Any
 
-from gpt3dist.generation.options import MAX_TOP_LOGPROBS, integer
+from gpt3dist.arguments import FLAG, integer
+from gpt3dist.generation.options import MAX_TOP_LOGPROBS
 from gpt3dist.generation.records import Chunk, Completion, Score
-from gpt3dist.server.call import FLAG, Call, Work, read
+from gpt3dist.server.call import Call, Work, read
 from gpt3dist.server.job import Job
 from gpt3dist.server.model import ServedModel
 from gpt3dist.server.openai_choices import ChatChoice, Json, Part, TextChoice

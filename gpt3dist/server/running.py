@@ -13,8 +13,8 @@ from typing import Any
 
 from aiohttp import web
 
+from gpt3dist.arguments import integer
 from gpt3dist.errors import EngineError
-from gpt3dist.generation.options import integer
 from gpt3dist.generator import Generator
 from gpt3dist.server.app import SERVICE, create_app
 from gpt3dist.server.service import Service

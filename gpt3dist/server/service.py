@@ -11,6 +11,7 @@ from typing import Any
 
 from aiohttp import web
 
+from gpt3dist.generation.options import CONSTRAINTS
 from gpt3dist.server.call import Call, Work
 from gpt3dist.server.errors import Refusal
 from gpt3dist.server.guards import read_object
@@ -24,7 +25,6 @@ from gpt3dist.server.sending import send_events, send_json
 Parse = Callable[[ServedModel, dict[str, Any]], Call]
 
 _log = logging.getLogger(__package__)
-_CONSTRAINTS = {"choices", "regex", "json_schema"}
 
 
 class Service:
@@ -69,7 +69,7 @@ class Service:
 
     async def _run(self, request: web.Request, call: Call, job: Job) -> web.StreamResponse:
         in_thread, patience = asyncio.get_running_loop().run_in_executor, self.limits.stall_seconds
-        pool = self._compilers if call.options.keys() & _CONSTRAINTS else self._workers
+        pool = self._compilers if call.options.keys() & CONSTRAINTS else self._workers
         if isinstance(call, OpenAICall) and call.stream:
             work = await in_thread(pool, self._submit, call, job, True)
             return await send_events(request, call.events(work, job), patience)

@@ -1,10 +1,10 @@
 """Finding a tokenizer's files and choosing their reader."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from gpt3dist.arguments import StrPath
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import vocabularies
 from gpt3dist.text.fast import FastTokenizer, JiebaTokenizer
@@ -26,8 +26,6 @@ _KINDS = {
     "jieba": _JSON,
 }
 _RANK_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
-
-StrPath = str | os.PathLike[str]
 
 
 def has_tokenizer(folder: StrPath) -> bool:

@@ -1,12 +1,12 @@
 """What every tokenizer does. Decoding is one rule for all: join the tokens' bytes."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gpt3dist.arguments import StrPath
 from gpt3dist.text.settings import Settings, write_settings
 
 
@@ -66,7 +66,7 @@ class Tokenizer(ABC):
         """The longest token, special ones included: n tokens spell at most n times this."""
         return max(*map(len, self.pieces), *(len(text.encode()) for text in self.added_texts()))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: StrPath) -> None:
         """Write files that `load_tokenizer` and transformers' AutoTokenizer read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)

@@ -19,3 +19,7 @@ class NoRoomError(ValueError):
             f"this request can need {needed:,} tokens of KV memory, {shortage}; "
             "raise kv_memory, or ask for fewer tokens or beams"
         )
+
+
+def unsupported(setting: str, value: object) -> CheckpointError:
+    return CheckpointError(f"the checkpoint sets {setting}={value!r}, which is not supported")

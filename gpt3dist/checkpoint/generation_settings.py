@@ -19,7 +19,7 @@ _SAME_NAME = (
 )
 
 
-def options_from_hf(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _options_from_hf(settings: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: settings[name] for name in _SAME_NAME if settings.get(name) is not None}
     if settings.get("do_sample") is False:
         options["temperature"] = 0.0
@@ -28,20 +28,15 @@ def options_from_hf(settings: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def token_ids(value: int | list[int] | None, vocab_size: int) -> tuple[int, ...]:
+def _token_ids(value: int | list[int] | None, vocab_size: int) -> tuple[int, ...]:
     """Ids outside the vocabulary are leftovers of a larger model's defaults."""
     ids = value if isinstance(value, list) else [value]
     return tuple(token for token in ids if token is not None and 0 <= token < vocab_size)
 
 
 def special_ids(checkpoint: Checkpoint) -> dict[str, Any]:
-    tokenizer, eos, bos = checkpoint.load_tokenizer(), list(checkpoint.eos_ids), checkpoint.bos_id
-    if tokenizer and not eos and tokenizer.eos_id is not None:
-        eos = [tokenizer.eos_id]
-    return {
-        "bos_token_id": tokenizer.bos_id if tokenizer and bos is None else bos,
-        "eos_token_id": eos[0] if len(eos) == 1 else eos or None,
-    }
+    ends, begin = checkpoint.ends_and_begin()
+    return {"bos_token_id": begin, "eos_token_id": ends[0] if len(ends) == 1 else [*ends] or None}
 
 
 def generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -61,7 +56,7 @@ def generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def generation_fields(settings: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """The fields of a Checkpoint that a generation_config.json gives."""
     return {
-        "eos_ids": token_ids(settings.get("eos_token_id"), vocab_size),
-        "bos_id": next(iter(token_ids(settings.get("bos_token_id"), vocab_size)), None),
-        "generation": options_from_hf(settings),
+        "eos_ids": _token_ids(settings.get("eos_token_id"), vocab_size),
+        "bos_id": next(iter(_token_ids(settings.get("bos_token_id"), vocab_size)), None),
+        "generation": _options_from_hf(settings),
     }

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from gpt3dist.checkpoint.hf_rope import rope_context, rope_from_hf, rope_to_hf
 from gpt3dist.checkpoint.naming import Naming
-from gpt3dist.errors import CheckpointError
+from gpt3dist.errors import CheckpointError, unsupported
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.rope import rope_context, rope_from_hf, rope_to_hf
 from gpt3dist.ops.interface import Activation
 
 Settings = Mapping[str, Any]
@@ -45,10 +45,6 @@ _LLAMA_FIELDS = {
     "tied_head": "tie_word_embeddings",
     "attention_dropout": "attention_dropout",
 }
-
-
-def unsupported(setting: str, value: object) -> CheckpointError:
-    return CheckpointError(f"the checkpoint sets {setting}={value!r}, which is not supported")
 
 
 def _read_gpt2(settings: Settings) -> GPT3Config:

@@ -20,13 +20,11 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
 )
 _SETTINGS = (
     "config.json",
     "generation_config.json",
     "adapter_config.json",
-    "quant_config.json",
     "configuration.json",
     "params.json",
     "latest",

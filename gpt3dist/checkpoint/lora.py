@@ -14,13 +14,13 @@ from torch import Tensor
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import listed, read_json
 from gpt3dist.checkpoint.hf import full_name, read_weight_file
-from gpt3dist.checkpoint.hf_config import FAMILIES, unsupported
+from gpt3dist.checkpoint.hf_config import FAMILIES
 from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
 from gpt3dist.checkpoint.naming import Naming, checked
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.target import deinterleaved
 from gpt3dist.checkpoint.vocabulary import grown
-from gpt3dist.errors import CheckpointError
+from gpt3dist.errors import CheckpointError, unsupported
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

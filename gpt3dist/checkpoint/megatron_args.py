@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from gpt3dist.checkpoint.hf_config import unsupported
+from gpt3dist.checkpoint.hf_rope import rope_from_hf
 from gpt3dist.checkpoint.shapes import llama3_scaling
-from gpt3dist.errors import CheckpointError
+from gpt3dist.errors import CheckpointError, unsupported
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.rope import RopeConfig, rope_from_hf
+from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import Activation
 
 Args = Mapping[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpt3dist.checkpoint.deepspeed import rank_file
 from gpt3dist.checkpoint.files import read_json, write_json
-from gpt3dist.checkpoint.generation_settings import generation_fields, special_ids
+from gpt3dist.checkpoint.generation_settings import generation_fields
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.megatron_args import config_from_args
 from gpt3dist.checkpoint.megatron_state import State, legacy_naming
@@ -110,7 +110,7 @@ def to_modelscope(checkpoint: Checkpoint, tp: int) -> Target:
     config, options = checkpoint.config, checkpoint.generation
     greedy = options.get("temperature") == 0
     top_k = 1 if greedy else options.get("top_k", 0)
-    ends = special_ids(checkpoint)["eos_token_id"]
+    ends, _ = checkpoint.ends_and_begin()
     settings = {
         "model_type": "gpt3",
         "vocab_size": config.vocab_size,
@@ -129,7 +129,7 @@ def to_modelscope(checkpoint: Checkpoint, tp: int) -> Target:
         "attention_dropout": config.attention_dropout,
         "fp16": config.dtype == "float16",
         "bf16": config.dtype == "bfloat16",
-        "eod_id": ends[0] if isinstance(ends, list) else ends,
+        "eod_id": ends[0] if ends else None,
         "tokens_to_generate": options.get("max_new_tokens", 100),
         "temperature": options.get("temperature") or 1.0,
         "top_k": top_k,

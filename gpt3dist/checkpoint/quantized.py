@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from gpt3dist.checkpoint import lazy
-from gpt3dist.checkpoint.hf_config import unsupported
 from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
 from gpt3dist.checkpoint.naming import Entry
-from gpt3dist.errors import CheckpointError
+from gpt3dist.errors import CheckpointError, unsupported
 
 
 def check_scheme(scheme: Mapping[str, Any]) -> None:

@@ -41,6 +41,13 @@ class Checkpoint:
     def load_tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
 
+    def ends_and_begin(self) -> tuple[tuple[int, ...], int | None]:
+        """`eos_ids` and `bos_id`, or the tokenizer's where the settings give none."""
+        tokenizer, ends, begin = self.load_tokenizer(), self.eos_ids, self.bos_id
+        if tokenizer and not ends and tokenizer.eos_id is not None:
+            ends = (tokenizer.eos_id,)
+        return ends, tokenizer.bos_id if tokenizer and begin is None else begin
+
     def fingerprint(self, abandoned: threading.Event | None = None) -> str:
         """A hash of the settings, the tokenizer and every weight, but of no path.
 

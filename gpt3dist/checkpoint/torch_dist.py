@@ -13,11 +13,10 @@ from torch import Tensor
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import damaged, inside, read_json, require_bytes
-from gpt3dist.checkpoint.hf_config import unsupported
 from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
 from gpt3dist.checkpoint.pickles import InertUnpickler, attributes
 from gpt3dist.checkpoint.torch_file import PICKLE_FAULTS, read_torch
-from gpt3dist.errors import CheckpointError
+from gpt3dist.errors import CheckpointError, unsupported
 
 _TRAINING_STATE = re.compile(r"(^|\.)(optimizer|rng_state|rerun_state_machine)\b|_extra_state")
 _STACKED = re.compile(r"decoder\.layers\.(?!\d)")

@@ -108,11 +108,7 @@ def _closing_on_failure(crew: Crew) -> Iterator[None]:
 
 def _facts(checkpoint: "Checkpoint") -> ModelFacts:
     config, tokenizer = checkpoint.config, checkpoint.load_tokenizer()
-    eos_ids, bos_id = checkpoint.eos_ids, checkpoint.bos_id
-    if tokenizer and not eos_ids and tokenizer.eos_id is not None:
-        eos_ids = (tokenizer.eos_id,)
-    if tokenizer and bos_id is None:
-        bos_id = tokenizer.bos_id
+    eos_ids, bos_id = checkpoint.ends_and_begin()
     return ModelFacts(
         config.vocab_size, config.max_positions, eos_ids, bos_id, checkpoint.generation, tokenizer
     )

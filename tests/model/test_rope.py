@@ -8,8 +8,9 @@ from transformers import GPTNeoXConfig, LlamaConfig
 from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXRotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from gpt3dist.checkpoint.hf_rope import rope_context, rope_from_hf, rope_to_hf
 from gpt3dist.errors import CheckpointError
-from gpt3dist.model.rope import RopeConfig, rope_context, rope_from_hf, rope_table, rope_to_hf
+from gpt3dist.model.rope import RopeConfig, rope_table
 
 HEAD = 96
 ORIGINAL = "original_max_position_embeddings"

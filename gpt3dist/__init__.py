@@ -1,9 +1,9 @@
 """Tensor-parallel generation from GPT-3 and LLaMA checkpoints."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpt3dist.errors import CheckpointError, EngineError
+from gpt3dist.importing import on_first_use
 
 if TYPE_CHECKING:
     from gpt3dist.checkpoint import convert
@@ -55,8 +55,4 @@ __all__ = [
     "run_job",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(__name__, _HOMES)

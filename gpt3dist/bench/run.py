@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from gpt3dist.bench.floor import floor_seconds
 from gpt3dist.bench.limits import measure_limits
 from gpt3dist.bench.workloads import PromptSource, Workload
-from gpt3dist.errors import EngineError
 from gpt3dist.generator import Generator
 from gpt3dist.text import byte_tokenizer
 
@@ -56,6 +55,5 @@ class Bench:
         else:
             results = [result.tokens for result in self._generator.generate(prompts, **options)]
         seconds = time.perf_counter() - start
-        if shortfall := workload.shortfall(results):
-            raise EngineError(f"{workload.name} {shortfall}")
+        workload.check_complete(results)
         return seconds

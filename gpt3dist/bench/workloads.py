@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
+from gpt3dist.errors import EngineError
 from gpt3dist.text import Tokenizer
 
 TOP_P = 0.9
@@ -50,6 +51,11 @@ class Workload:
             f"gave {len(lengths)} sequences of {sorted(set(lengths))} tokens, "
             f"not {count} of {self.new_tokens}"
         )
+
+    def check_complete(self, results: list[list[int]]) -> None:
+        """The time of a call that ended early would mean nothing."""
+        if shortfall := self.shortfall(results):
+            raise EngineError(f"{self.name} {shortfall}")
 
     def options(self) -> dict[str, Any]:
         """For `Generator.generate`, which returns `samples` completions a prompt."""

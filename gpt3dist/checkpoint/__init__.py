@@ -1,9 +1,9 @@
 """Checkpoints in any supported format, read into one naming and written back out."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpt3dist.checkpoint.locate import resolve, resolve_tokenizer
+from gpt3dist.importing import on_first_use
 
 if TYPE_CHECKING:
     from gpt3dist.checkpoint.exporting import convert, export, state_dict
@@ -27,8 +27,4 @@ _HOMES = {
     **dict.fromkeys(("convert", "export", "state_dict"), "exporting"),
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(__name__, _HOMES)

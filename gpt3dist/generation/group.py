@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from array import array
 
-from gpt3dist.generation.pages import ROOT, PagePool, pages_for
+from gpt3dist.generation.pages import ROOT, PagePool
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.step import Step, ints
-from gpt3dist.ops.plan import PAGE_TOKENS
+from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
 
 
 def worst_case(request: Request, width: int) -> int:

@@ -4,9 +4,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.request import Request
@@ -33,33 +31,30 @@ class Stats:
 class Loop:
     """Runs on a thread of its own, which sleeps while there is no work. Any thread may submit."""
 
-    def __init__(self, runner: Runner, speculate: bool) -> None:
+    def __init__(
+        self, runner: Runner, speculate: bool, prepare: Callable[[], None] = lambda: None
+    ) -> None:
+        """Returns once the loop's thread has run `prepare`."""
         self.error: BaseException | None = None  # why it has stopped
         self._runner, self._steps, self._rows = runner, 0, 0
         self._scheduler = Scheduler(runner.capacity)
         speculate = speculate and runner.exact and runner.capacity.depth == 1
         self._speculator = Speculator(runner, self._scheduler.pool) if speculate else None
         self._inbox: list[list[Request]] = []
-        self._chores: list[tuple[Callable[[], Any], Future[Any]]] = []
         self._flying: deque[Step] = deque()
-        self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="gpt3dist", daemon=True)
+        self._changed, self._prepared = threading.Condition(), threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(prepare,), name="gpt3dist", daemon=True
+        )
         self._thread.start()
+        self._prepared.wait()
 
     def submit(self, requests: list[Request]) -> None:
         with self._changed:
-            self._check()
+            if self.error:
+                raise EngineError(str(self.error)) from self.error.__cause__
             self._inbox.append(requests)
             self._changed.notify()
-
-    def when_idle(self, chore: Callable[[], Any]) -> Any:
-        """Run `chore` on the loop's thread once the present work is done; later work waits."""
-        future: Future[Any] = Future()
-        with self._changed:
-            self._check()
-            self._chores.append((chore, future))
-            self._changed.notify()
-        return future.result()
 
     def stop(self, error: BaseException) -> None:
         """Fail all work, present and future, with `error` unless there was an earlier one."""
@@ -77,12 +72,10 @@ class Loop:
         state = len(self._scheduler.running), pool.in_use, pool.touched, pool.size
         return Stats(self._steps, self._rows, *guesses, *state)
 
-    def _check(self) -> None:
-        if self.error:
-            raise EngineError(str(self.error)) from self.error.__cause__
-
-    def _run(self) -> None:
+    def _run(self, prepare: Callable[[], None]) -> None:
         try:
+            prepare()
+            self._prepared.set()
             while self._take_work():
                 self._turn()
         except EngineError as error:
@@ -91,28 +84,18 @@ class Loop:
             failure = EngineError(f"the engine failed: {error!r}")
             failure.__cause__ = error
             self.stop(failure)
+        self._prepared.set()  # even if it failed
         assert self.error is not None
         for request in itertools.chain(self._scheduler, *self._inbox):
             request.fail(self.error)
-        for _, future in self._chores:
-            future.set_exception(self.error)
 
     def _take_work(self) -> bool:
         with self._changed:
-            busy = self._scheduler or self._flying
-            while not (busy or self._inbox or self._chores or self.error):
+            while not (self._scheduler or self._flying or self._inbox or self.error):
                 self._changed.wait()
-            chore = self._chores.pop(0) if self._chores and not busy and not self.error else None
-            if not chore and not self._chores:
-                for requests in self._inbox:
-                    self._scheduler.add(requests)
-                self._inbox.clear()
-        if chore:
-            action, future = chore
-            try:
-                future.set_result(action())
-            except Exception as error:
-                future.set_exception(error)
+            for requests in self._inbox:
+                self._scheduler.add(requests)
+            self._inbox.clear()
         return self.error is None
 
     def _turn(self) -> None:

@@ -5,14 +5,8 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from gpt3dist.ops.plan import PAGE_TOKENS
-
 ROOT = 0  # the prefix before the first page
 _FEWEST_KEPT, _MOST_KEPT = 32, 1024  # pages
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(slots=True)

@@ -44,10 +44,9 @@ class RuleList:
         self._records += _pack_rule(key, row, *filters, score, *edits)
         self.count += 1
 
-    def add_ids(self, *parts: array | np.ndarray) -> tuple[int, int]:
+    def add_ids(self, ids: array | np.ndarray) -> tuple[int, int]:
         start = len(self._ids)
-        for part in parts:
-            self._ids.frombytes(part.tobytes())
+        self._ids.frombytes(ids.tobytes())
         return start, len(self._ids)
 
     def add_mask(self, mask: np.ndarray) -> int:

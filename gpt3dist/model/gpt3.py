@@ -14,7 +14,7 @@ from gpt3dist.model.layout import Shard, ShardReader, StoredTensor
 from gpt3dist.model.rope import rope_table
 from gpt3dist.model.transformer import GPT3Norm, GPT3ParallelTransformerLayer, Stream
 from gpt3dist.ops.interface import Backend, Batch, Group, Rotation, Rows
-from gpt3dist.ops.plan import PAGE_TOKENS
+from gpt3dist.ops.plan import pages_for
 from gpt3dist.ops.reference.dense import DenseBatch
 from gpt3dist.parallel.cross_entropy import IGNORED, vocab_parallel_cross_entropy
 from gpt3dist.parallel.differentiable import Arithmetic, DifferentiableOps
@@ -168,7 +168,7 @@ class GPT3Model(nn.Module):
                 f"max_batch_size must be positive and max_sequence_length from 1 to "
                 f"{self.config.max_positions}, not {max_batch_size} and {max_sequence_length}"
             )
-        pages = max_batch_size * -(-max_sequence_length // PAGE_TOKENS)
+        pages = max_batch_size * pages_for(max_sequence_length)
         ops = DifferentiableOps(self.group, self._float_weight())
         return InferenceParams(self.shard, ops, pages, max_batch_size)
 

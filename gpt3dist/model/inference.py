@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.interface import Backend, KVShape
-from gpt3dist.ops.plan import PAGE_TOKENS
+from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
 
 
 def kv_shape(shard: Shard) -> KVShape:
@@ -41,7 +41,7 @@ class InferenceParams:
                 f"batch_idx must be 1 to {self.max_batch_size} indices of the {sequences} "
                 f"cached sequences, not {index.tolist()}"
             )
-        used = self._by_sequence()[:, :, : -(-tokens // PAGE_TOKENS)]
+        used = self._by_sequence()[:, :, : pages_for(tokens)]
         used[:, : len(index)] = used[:, index]
         self._filled = len(index), tokens
 

@@ -13,6 +13,10 @@ Ints = Sequence[int] | NDArray[np.integer]
 _HEADER = 5
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 class Plan:
     """Rows are tokens, never padded. A sequence's rows are adjacent, in rising position.
 

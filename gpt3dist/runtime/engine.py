@@ -60,9 +60,8 @@ class Engine:
     def _start_loop(self) -> "Loop | Mirror":
         from gpt3dist.runtime.leader import Leader
 
-        loop = Loop(Leader(self.member, self.crew), self.speculate)
+        loop = Loop(Leader(self.member, self.crew), self.speculate, self.member.adopt_thread)
         self.crew.watch.on_error(loop.stop)
-        loop.when_idle(self.member.adopt_thread)
         return loop
 
     def _shut_down(self) -> None:

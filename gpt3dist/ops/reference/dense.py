@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpt3dist.ops.interface import Attention
-from gpt3dist.ops.plan import PAGE_TOKENS
+from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
 from gpt3dist.ops.reference.attention import split_heads
 
 
@@ -49,5 +49,5 @@ class DenseBatch:
         slots = torch.arange(self.past, end, device=k.device)
         written = torch.stack([k.to(memory.dtype), v.to(memory.dtype)], 1).movedim(3, 0)
         memory[:, slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = written
-        used = memory[:, : -(-end // PAGE_TOKENS)].movedim(1, 3).flatten(3, 4)
+        used = memory[:, : pages_for(end)].movedim(1, 3).flatten(3, 4)
         return used[:, :, :, :end].unbind(1)

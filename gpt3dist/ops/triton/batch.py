@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from gpt3dist.ops.plan import PAGE_TOKENS, Plan
+from gpt3dist.ops.plan import PAGE_TOKENS, Plan, pages_for
 from gpt3dist.ops.triton.tiles import COUNT, FIELDS, PART, ROW, cut_tiles
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -62,7 +62,7 @@ def pad(step: Step[np.ndarray], rows: int, shared: int, spare_page: int) -> Step
 
 def most_words(rows: int, positions: int) -> int:
     """A bound on the size of a padded step that holds one page table and one copy a row."""
-    return rows * (6 + 2 * FIELDS + -(-positions // PAGE_TOKENS)) + 4 * len(Step._fields)
+    return rows * (6 + 2 * FIELDS + pages_for(positions)) + 4 * len(Step._fields)
 
 
 def _extend(array: np.ndarray, length: int, value: int) -> np.ndarray:

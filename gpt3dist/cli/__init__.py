@@ -20,7 +20,9 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in COMMANDS:
-            return None
+            if ctx.resilient_parsing:  # shell completion
+                return None
+            ctx.fail(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
         return getattr(importlib.import_module(f"{__name__}.{name}"), name)
 
     def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
@@ -42,7 +44,13 @@ class _Commands(click.Group):
             gc.freeze()  # collecting torch's objects would delay the exit
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),  # --top_p is --top-p
+    },
+)
 @click.version_option(package_name="gpt3dist")
 def main() -> None:
     """Sample, stream and beam-search from GPT-3 and LLaMA checkpoints, on any number of ranks."""

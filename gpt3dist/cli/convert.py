@@ -5,13 +5,13 @@ from typing import Any
 import click
 
 from gpt3dist import checkpoint
-from gpt3dist.cli.flags import some_generator_flags
+from gpt3dist.cli.flags import model_argument, some_generator_flags
 from gpt3dist.cli.reporting import note
 from gpt3dist.runtime.launcher import launched_rank
 
 
 @click.command()
-@click.argument("model")
+@model_argument
 @click.argument("out")
 @click.option(
     "--to",

@@ -55,6 +55,17 @@ def some_generator_flags(*names: str) -> Decorator:
     return _gathered("engine", {name: _GENERATOR[name] for name in names})
 
 
+def model_argument(command: Command) -> Command:
+    """MODEL by position, with a hint for those who type the other commands' flag."""
+
+    def hint(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            ctx.fail(f"{ctx.info_name} takes its MODEL without --model")
+
+    click.option("--model", "model_flag", hidden=True, expose_value=False, callback=hint)(command)
+    return click.argument("model")(command)
+
+
 def option_flags(command: Command) -> Command:
     """Adds every generation option, and `--score`. The command gets `options` and `score`."""
 

@@ -12,12 +12,13 @@ from gpt3dist.cli.flags import generator_flags, option_flags
 from gpt3dist.cli.printing import Printer
 from gpt3dist.cli.reporting import note, with_flags
 from gpt3dist.generator import Generator
+from gpt3dist.runtime.launcher import launched_rank
 
 DEFAULT_MODEL = "openai-community/gpt2"
 SAMPLE_PROMPT = "The tide went out, and on the sand lay"
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @click.option("--prompt", "prompts", multiple=True, help="Text to continue. Repeat it for more.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each result.")
 @generator_flags(DEFAULT_MODEL)
@@ -34,6 +35,10 @@ def generate(
     Without --prompt it asks on a terminal, and otherwise reads one prompt a line from stdin.
     Options left out come from the checkpoint's generation settings, or else the defaults below.
     """
+    if stray := click.get_current_context().args:
+        raise click.UsageError(f"{stray[0]!r} follows no flag; give text with --prompt, in quotes")
+    if sys.stderr.isatty() and launched_rank() == 0:
+        note(f"loading {engine['model']}")
     began = time.perf_counter()
     with Generator(**engine) as generator:
         loading = time.perf_counter() - began

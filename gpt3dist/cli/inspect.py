@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gpt3dist.cli.flags import some_generator_flags
+from gpt3dist.cli.flags import model_argument, some_generator_flags
 from gpt3dist.cli.reporting import inert
 from gpt3dist.runtime.launcher import launched_rank
 from gpt3dist.runtime.settings import Settings, parse_kv_memory
@@ -21,7 +21,7 @@ def _size(ctx: click.Context, parameter: click.Parameter, text: str | None) -> i
 
 
 @click.command()
-@click.argument("model")
+@model_argument
 @click.option(
     "--memory",
     metavar="SIZE",

@@ -104,7 +104,11 @@ def test_constraints_from_flags_and_files(tmp_path):
         ("batch ./missing -o out --model random:tiny", "missing: No such file"),
         ("batch in -o out", "--model"),
         ("inspect random:tiny --pp 99", "--pp (99) cannot exceed"),
-        ("nonsense", "No such command"),
+        ("generat", "choose from generate"),
+        ("generate Hello", "give text with --prompt"),
+        ("generate --top_p 2", "--top-p must"),
+        ("inspect --model random:tiny", "MODEL without --model"),
+        ("convert --model random:tiny out", "MODEL without --model"),
     ],
 )
 def test_user_errors_are_short(arguments, message):

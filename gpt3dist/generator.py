@@ -90,8 +90,8 @@ class Generator:
         The ranks of one model all make the same calls in the same order, and all get the results.
         Rows from `vocab_size` on are padding; it defaults to the tokenizer's size.
         """
-        from gpt3dist.runtime.hosted import HostedEngine, Hosting
-        from gpt3dist.runtime.live_model import LiveModel
+        from gpt3dist.runtime.hosted.engine import HostedEngine, Hosting
+        from gpt3dist.runtime.hosted.live_model import LiveModel
 
         settings = _settings(dtype, kv_memory, quantize=quantize, backend=backend, threads=threads)
         if vocab_size is not None:
@@ -108,7 +108,7 @@ class Generator:
 
         Every rank calls this. The engine is made anew, so no prefix, draft or graph outlives it.
         """
-        from gpt3dist.runtime.hosted import HostedEngine
+        from gpt3dist.runtime.hosted.engine import HostedEngine
 
         if not isinstance(self._engine, HostedEngine):
             raise ValueError("update_weights needs a Generator made by Generator.from_megatron")

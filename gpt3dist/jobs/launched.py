@@ -11,12 +11,12 @@ from gpt3dist.jobs.source import Row
 from gpt3dist.jobs.task import Task
 
 if TYPE_CHECKING:
-    from gpt3dist.runtime.hub import Hub
+    from gpt3dist.runtime.cluster.hub import Hub
 
 
 def join_launch(engine: dict[str, Any], dp: int) -> tuple[Generator, "Hub"]:
     """Returns on the first rank of each replica."""
-    from gpt3dist.runtime import torchrun
+    from gpt3dist.runtime.cluster import torchrun
 
     with torchrun.replicated(dp):
         return Generator(**engine), torchrun.joined_hub()

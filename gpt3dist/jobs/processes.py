@@ -1,10 +1,8 @@
 """Further replicas on this host, each a process that lives as long as its socket is open."""
 
 import contextlib
-import json
 import os
 import queue
-import subprocess
 import sys
 import threading
 from multiprocessing.connection import Connection, Pipe
@@ -16,13 +14,8 @@ from gpt3dist.jobs.replica import Deliver, LocalReplica
 from gpt3dist.jobs.source import Row
 from gpt3dist.jobs.task import Task
 from gpt3dist.runtime.host import usable_cores
-from gpt3dist.runtime.settings import parse_kv_memory
-
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from gpt3dist.jobs.processes import main; main(int(sys.argv[2]))"
-)
-_CPU_KV_SHARE = 0.5  # of the free memory, as for a Generator by itself
+from gpt3dist.runtime.settings import CPU_KV_SHARE, parse_kv_memory
+from gpt3dist.runtime.spawning import spawn
 
 
 def share_of(engine: dict[str, Any], index: int, dp: int) -> dict[str, Any]:
@@ -38,7 +31,7 @@ def share_of(engine: dict[str, Any], index: int, dp: int) -> dict[str, Any]:
 
         if usable := cards("cuda" if device == "auto" else device):
             share["device"] = f"cuda:{usable[index * ranks % len(usable)]}"
-    memory = parse_kv_memory(engine.get("kv_memory")) or _CPU_KV_SHARE
+    memory = parse_kv_memory(engine.get("kv_memory")) or CPU_KV_SHARE
     if isinstance(memory, float) and ("device" not in share or dp * ranks > len(usable)):
         share["kv_memory"] = memory / dp
     return engine | share
@@ -50,15 +43,8 @@ class ProcessReplica:
     ) -> None:
         self._index, self._deliver = index, deliver
         self._link, far = Pipe()
-        path = json.dumps([*map(str, sys.path)])
-        with far:  # in a session of its own, so that Ctrl-C reaches the job alone
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, path, str(far.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[far.fileno()],
-                start_new_session=True,
-            )
+        with far:
+            self._process = spawn(__name__, [far.fileno()], descriptor=far.fileno())
         self._listener = threading.Thread(target=self._listen, name="gpt3dist-replica", daemon=True)
         self._listener.start()
         self._post((engine, index, dp, task))

@@ -13,13 +13,13 @@ from gpt3dist.generation.recipe import ModelFacts
 from gpt3dist.generation.request import Request
 from gpt3dist.runtime.crew import Crew
 from gpt3dist.runtime.launcher import launched_ranks
-from gpt3dist.runtime.processes import Followers
+from gpt3dist.runtime.local.followers import Followers
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.watch import CLOSED, on_engine_thread, start_thread
 
 if TYPE_CHECKING:
     from gpt3dist.checkpoint import Checkpoint
-    from gpt3dist.runtime.mirror import Mirror
+    from gpt3dist.runtime.hosted.mirror import Mirror
 
 
 class Engine:
@@ -76,7 +76,7 @@ def start_engine(settings: Settings, speculate: bool) -> Engine:
     opener = partial(_open, settings)
     crew = Crew()
     if launched_ranks() > 1:
-        from gpt3dist.runtime.torchrun import lead_or_serve
+        from gpt3dist.runtime.cluster.torchrun import lead_or_serve
 
         crew = lead_or_serve(settings, opener)
     elif settings.ranks > 1:

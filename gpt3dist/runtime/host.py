@@ -45,7 +45,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *files: str) -> list[int]:
-    """ "max" and -1, which mean no limit, are left out."""
+    """The words for no limit, which are "max" and -1, are left out."""
     return [int(word) for file in files for word in _read(folder / file).split() if word.isdigit()]
 
 

@@ -8,8 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.layout import Shard
 from gpt3dist.ops.interface import Group
 from gpt3dist.ops.native.library import is_built
 from gpt3dist.ops.native.shared import SharedGroup
@@ -36,12 +34,6 @@ class Links:
     receive: Callable[[Tensor], None] | None = None
     send: Callable[[Tensor], None] | None = None
     aborts: list[Callable[[], object]] = field(default_factory=list)  # each ends some waits
-
-
-def shard_of(settings: Settings, config: GPT3Config, number: int) -> Shard:
-    """Rank 0 is in the last stage, so the logits arise where tokens are chosen."""
-    place, rank = divmod(number, settings.tp)
-    return Shard(config, settings.tp, rank, settings.pp, settings.pp - 1 - place)
 
 
 def has_own_cards(settings: Settings, local_ranks: int) -> bool:

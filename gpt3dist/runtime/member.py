@@ -1,24 +1,20 @@
 """Setting up a rank in this process, together with the others of its crew."""
 
 import gc
-import math
 import os
-import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from gpt3dist.checkpoint.record import Checkpoint
-from gpt3dist.model.layout import Shard, StoredTensor, canonical_tensors
 from gpt3dist.runtime.crew import Crew
-from gpt3dist.runtime.links import Links, connect, shard_of
+from gpt3dist.runtime.links import Links, connect
 from gpt3dist.runtime.numa import cpus_of, pinned
-from gpt3dist.runtime.placement import cards, device_of, make_backend, may_spin, settle
-from gpt3dist.runtime.rank import Rank, WithProgress
+from gpt3dist.runtime.placement import cards, device_of, make_backend, may_spin, settle, shard_of
+from gpt3dist.runtime.progress import loading_bar
+from gpt3dist.runtime.rank import Rank
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.sizing import plan_capacity
 
@@ -41,7 +37,7 @@ class Member:
             if site := crew.site(settings):
                 links = crew.watch.race(partial(connect, settings, seat.number, site, device, spin))
                 crew.watch.on_error(partial(_abort, links))
-            with _progress(checkpoint.tensors, self.shard, seat.number == 0) as tensors:
+            with loading_bar(checkpoint.tensors, self.shard, seat.number == 0) as tensors:
                 self.rank = Rank(self.shard, tensors, ops, links, self.capacity)
         crew.wait_until_ready()
 
@@ -68,21 +64,3 @@ class Member:
 def _abort(links: Links, error: Exception) -> None:
     for abort in links.aborts:
         abort()
-
-
-@contextmanager
-def _progress(
-    tensors: Mapping[str, StoredTensor], shard: Shard, shown: bool
-) -> Iterator[Mapping[str, StoredTensor]]:
-    """A bar on a terminal. The ranks load side by side, so rank 0 stands for them all."""
-    if not (shown and sys.stderr and sys.stderr.isatty()):
-        yield tensors
-        return
-    from tqdm import tqdm
-
-    specs = canonical_tensors(shard.config)
-    sizes = {name: math.prod(spec.shape) for name, spec in specs.items() if shard.holds(name)}
-    with tqdm(
-        desc="loading", total=sum(sizes.values()), unit=" weights", unit_scale=True, leave=False
-    ) as bar:
-        yield WithProgress(tensors, lambda name: bar.update(sizes.get(name, 0)))

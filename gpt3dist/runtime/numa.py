@@ -1,4 +1,4 @@
-"""Keeping each rank's threads, and so the memory that they first touch, on one NUMA node or core."""
+"""Keeping a rank's threads, and so the memory that they first touch, on one NUMA node or core."""
 
 import os
 from collections.abc import Iterator
@@ -36,11 +36,8 @@ def choose_cpus(nodes: list[set[int]], seat: Seat, threads: int) -> set[int] | N
 def cpus_of(settings: Settings, seat: Seat) -> set[int] | None:
     if settings.device != "cpu" or len(seat.neighbours) == 1:
         return None
-    allowed, ranks, threads = (
-        sorted(os.sched_getaffinity(0)),
-        len(seat.neighbours),
-        settings.threads,
-    )
+    allowed = sorted(os.sched_getaffinity(0))
+    ranks, threads = len(seat.neighbours), settings.threads
     if threads == 1 and ranks > len(allowed) and ranks % len(allowed) == 0:
         # Ranks that sleep at every sum are spread badly by the kernel. The first hold the most.
         return {allowed[seat.place % len(allowed)]}

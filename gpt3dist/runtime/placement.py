@@ -6,6 +6,7 @@ import logging
 import torch
 
 from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.layout import Shard
 from gpt3dist.ops.interface import Backend
 from gpt3dist.ops.native.backend import NativeBackend
 from gpt3dist.ops.native.library import Engine, is_built
@@ -51,6 +52,12 @@ def settle(settings: Settings, config: GPT3Config, local_ranks: int) -> Settings
 def cards(device: str) -> range:
     """`cuda:N` means the cards from N on."""
     return range(torch.device(device).index or 0, torch.cuda.device_count())
+
+
+def shard_of(settings: Settings, config: GPT3Config, number: int) -> Shard:
+    """Rank 0 is in the last stage, so the logits arise where tokens are chosen."""
+    place, rank = divmod(number, settings.tp)
+    return Shard(config, settings.tp, rank, settings.pp, settings.pp - 1 - place)
 
 
 def device_of(settings: Settings, local_rank: int) -> torch.device:

@@ -1,9 +1,8 @@
 """One rank: its shard of the model, and the messages that it obeys."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -59,22 +58,3 @@ class Rank:
         """The current card is a property of the thread."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-
-
-class WithProgress(Mapping[str, StoredTensor]):
-    """Calls `advance` the first time that each tensor is asked for."""
-
-    def __init__(self, tensors: Mapping[str, StoredTensor], advance: Callable[[str], Any]) -> None:
-        self._tensors, self._advance, self._unread = tensors, advance, set(tensors)
-
-    def __getitem__(self, name: str) -> StoredTensor:
-        if name in self._unread:
-            self._unread.remove(name)
-            self._advance(name)
-        return self._tensors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)

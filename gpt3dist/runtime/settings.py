@@ -10,6 +10,7 @@ from gpt3dist.arguments import DTYPES, QUANTIZATIONS, integer, one_of
 from gpt3dist.checkpoint import resolve, resolve_tokenizer
 
 MAX_RANKS = 1024
+CPU_KV_SHARE, GPU_KV_SHARE = 0.5, 0.9  # the default `kv_memory`
 BACKENDS = ("auto", "native", "triton", "torch")
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(i?))?(B?)", re.IGNORECASE | re.ASCII)

@@ -15,7 +15,7 @@ from gpt3dist.ops.plan import PAGE_TOKENS
 from gpt3dist.ops.reference import int8
 from gpt3dist.runtime.host import free_memory
 from gpt3dist.runtime.placement import cards
-from gpt3dist.runtime.settings import MAX_RANKS, Settings
+from gpt3dist.runtime.settings import CPU_KV_SHARE, GPU_KV_SHARE, MAX_RANKS, Settings
 
 _MOST_PAGES = 1 << 22
 _GPU_WORKSPACE = 3 << 30  # activations, logits, graphs and library buffers of one rank
@@ -40,9 +40,8 @@ def weight_bytes(settings: Settings, shard: Shard) -> int:
             continue
         packed = name.startswith("layers.") or (name == head and settings.backend == "native")
         each = 1 + 4 / run if settings.quantize and packed else floats
-        total += math.prod(len(shard.span(axis)) for axis in spec.axes) * (
-            each if spec.axes[1:] else 4
-        )
+        count = math.prod(len(shard.span(axis)) for axis in spec.axes)
+        total += count * (each if spec.axes[1:] else 4)  # vectors are fp32
     return int(total)
 
 
@@ -51,11 +50,11 @@ def plan_capacity(
 ) -> Capacity:
     """Size the KV memory from what is free now, before any of the `local` shards is loaded."""
     if settings.device == "cpu":
-        free, sharing, place, share = free_memory(), local, "this host", 0.5
+        free, sharing, place, share = free_memory(), local, "this host", CPU_KV_SHARE
     else:  # the first card has the most ranks and the largest shards
         torch.cuda.empty_cache()  # an earlier Generator's memory
         free = torch.cuda.mem_get_info(ops.device)[0]
-        sharing, place, share = local[:: len(cards(settings.device))], "a card", 0.9
+        sharing, place, share = local[:: len(cards(settings.device))], "a card", GPU_KV_SHARE
         free -= min(free // 2, len(sharing) * _GPU_WORKSPACE)
     weights = sum(weight_bytes(settings, shard) for shard in sharing)
     if weights > free:

@@ -10,11 +10,11 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from gpt3dist.checkpoint.record import Checkpoint
-from gpt3dist.runtime.hub import Hub
+from gpt3dist.runtime.cluster.hub import Hub
+from gpt3dist.runtime.cluster.team import Team
 from gpt3dist.runtime.launcher import launched_rank, launched_ranks
 from gpt3dist.runtime.member import Member
 from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.team import Team
 
 
 class _Launch:

@@ -8,12 +8,14 @@ import torch.distributed as dist
 
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.model.config import GPT3Config
+from gpt3dist.runtime.cluster.hub import Hub
 from gpt3dist.runtime.crew import Crew, Seat
-from gpt3dist.runtime.hub import Hub
 from gpt3dist.runtime.links import Site, has_own_cards
 from gpt3dist.runtime.member import Member
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.wire import Wire
+
+_SAME = "tp", "pp", "dtype", "quantize", "backend"  # on every rank
 
 
 class Team(Crew):
@@ -95,6 +97,3 @@ class Team(Crew):
         self.hub.close()
         vars(self).pop("_plans", None)
         os.close(self._memory)
-
-
-_SAME = "tp", "pp", "dtype", "quantize", "backend"

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpt3dist.runtime.processes import REPORT_BYTES
+from gpt3dist.runtime.local.followers import REPORT_BYTES
 from gpt3dist.runtime.watch import failure_report
 
 _PR_SET_PDEATHSIG = 1
@@ -24,7 +24,7 @@ def main(control: int, memory: list[int], store: str, inboxes: list[int]) -> NoR
     channel, leader = socket.socket(fileno=control), os.getppid()
     # Only while importing: the signal comes when the *thread* that started this process ends.
     _signal_when_orphaned(signal.SIGKILL)
-    from gpt3dist.runtime.follower import follow
+    from gpt3dist.runtime.local.forked import follow
 
     _signal_when_orphaned(0)
 

@@ -1,4 +1,4 @@
-"""An engine inside a training job, on the ranks that hold a megatron-core model."""
+"""Making an engine from a copy of a live model's weights, and making it again."""
 
 import dataclasses
 import itertools
@@ -13,13 +13,13 @@ from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.errors import CheckpointError
 from gpt3dist.generation.loop import Loop
 from gpt3dist.model.layout import canonical_tensors
+from gpt3dist.runtime.cluster.hub import Hub
+from gpt3dist.runtime.cluster.team import Team
 from gpt3dist.runtime.engine import Engine
-from gpt3dist.runtime.hub import Hub
-from gpt3dist.runtime.links import shard_of
-from gpt3dist.runtime.live_model import LiveModel
-from gpt3dist.runtime.mirror import Mirror, Reflection, Source
+from gpt3dist.runtime.hosted.live_model import LiveModel
+from gpt3dist.runtime.hosted.mirror import Mirror, Reflection, Source
+from gpt3dist.runtime.placement import shard_of
 from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.team import Team
 from gpt3dist.text import Tokenizer
 
 _serials = itertools.count()  # every rank makes the same engines in the same order

@@ -13,9 +13,9 @@ import torch
 from gpt3dist.checkpoint.opening import open_checkpoint
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.runtime.crew import Seat
-from gpt3dist.runtime.links import connect, local_site, shard_of
+from gpt3dist.runtime.links import connect, local_site
 from gpt3dist.runtime.numa import cpus_of
-from gpt3dist.runtime.placement import device_of, make_backend, may_spin
+from gpt3dist.runtime.placement import device_of, make_backend, may_spin, shard_of
 from gpt3dist.runtime.rank import Rank
 from gpt3dist.runtime.settings import Settings
 

@@ -12,8 +12,8 @@ from typing import Any
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.loop import Loop, Stats
 from gpt3dist.generation.request import Request
+from gpt3dist.runtime.cluster.team import Team
 from gpt3dist.runtime.member import Member
-from gpt3dist.runtime.team import Team
 from gpt3dist.runtime.watch import start_thread
 
 

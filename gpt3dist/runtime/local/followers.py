@@ -11,8 +11,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -22,6 +20,7 @@ from gpt3dist.errors import EngineError
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.runtime.crew import Crew, Seat
 from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.spawning import spawn
 from gpt3dist.runtime.watch import failure_report, start_thread
 
 if TYPE_CHECKING:
@@ -29,10 +28,6 @@ if TYPE_CHECKING:
     from gpt3dist.runtime.links import Site
 
 REPORT_BYTES = 1 << 16
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from gpt3dist.runtime.supervisor import main; main(**json.loads(sys.argv[2]))"
-)
 
 
 class Followers(Crew):
@@ -48,16 +43,13 @@ class Followers(Crew):
         pipes = [Pipe(duplex=False) for _ in range(self._unready)]
         self._outboxes: list[Connection] = [writer for _, writer in pipes]
         inboxes = [reader.fileno() for reader, _ in pipes]
-        given = {"control": control.fileno(), "memory": self._memory, "inboxes": inboxes}
-        arguments = json.dumps([*map(str, sys.path)]), json.dumps(given | {"store": self._store})
-        # In a session of its own, so that Ctrl-C reaches the caller alone.
-        self._supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[control.fileno(), *self._memory, *inboxes],
-            start_new_session=True,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's idle threads would spin
+        self._supervisor = spawn(
+            "gpt3dist.runtime.local.supervisor",
+            [control.fileno(), *self._memory, *inboxes],
+            control=control.fileno(),
+            memory=self._memory,
+            store=self._store,
+            inboxes=inboxes,
         )
         control.close()
         for reader, _ in pipes:

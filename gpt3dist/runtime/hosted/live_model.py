@@ -18,6 +18,13 @@ from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.vocabulary import resized
 
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
+_OF_THE_MODEL = (
+    "max_sequence_length",
+    "position_embedding_type",
+    "rotary_base",
+    "rotary_percent",
+    "share_embeddings_and_output_weights",
+)
 
 
 class LiveModel:
@@ -84,15 +91,6 @@ class LiveModel:
                 fields["scale_factor"] = _llama3_factor(rope.inv_freq, model.rotary_base)
         activation = model.config.activation_func
         return args_from_core(fields, getattr(activation, "__name__", repr(activation)))
-
-
-_OF_THE_MODEL = (
-    "max_sequence_length",
-    "position_embedding_type",
-    "rotary_base",
-    "rotary_percent",
-    "share_embeddings_and_output_weights",
-)
 
 
 def _unwrapped(model: Any) -> Any:

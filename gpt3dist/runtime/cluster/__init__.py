@@ -1,0 +1,1 @@
+"""Ranks that a launcher has started, on any number of hosts."""

@@ -1,0 +1,1 @@
+"""Ranks that a Generator starts itself, on its own host."""

@@ -1,0 +1,26 @@
+"""Starting a clean interpreter that finds the caller's packages."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+_START = (
+    "import importlib, json, sys; sys.path[:] = json.loads(sys.argv[2]); "
+    "importlib.import_module(sys.argv[1]).main(**json.loads(sys.argv[3]))"
+)
+
+
+def spawn(module: str, descriptors: Sequence[int], **arguments: Any) -> subprocess.Popen[bytes]:
+    """Runs the module's `main` in a session of its own, so that Ctrl-C reaches the caller alone."""
+    path = [*map(str, sys.path)]
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _START, module, json.dumps(path), json.dumps(arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        start_new_session=True,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's idle threads would spin
+    )

@@ -2,9 +2,6 @@
 
 import dataclasses
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +15,7 @@ from checkpoint.samples import (
     saved,
     tiny,
 )
+from runtime.launching import output_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpt3dist.checkpoint import Checkpoint, convert, export, hf_export, open_checkpoint, state_dict
@@ -71,14 +69,7 @@ def test_megatron_core_loads_exports_and_its_own_saves_load_here(tmp_path):
         export(checkpoint, tmp_path / "exports" / name, to="megatron", tp=2)
     export(models["gpt"], tmp_path / "whole", to="megatron")
     script = Path(__file__).with_name("beside_megatron.py")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    done = subprocess.run(
-        [*launcher, script, tmp_path, json.dumps(IDS)],
-        env=os.environ | {"TORCHDYNAMO_DISABLE": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    output_of(2, script, tmp_path, json.dumps(IDS))
     theirs = torch.load(tmp_path / "logits.pt")
     for name, checkpoint in models.items():
         for ours in (checkpoint, tmp_path / "exports" / name):

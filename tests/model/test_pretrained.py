@@ -1,8 +1,6 @@
 """Loading, saving and the fine-tuning example."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 import transformers
 from model.twins import oracle, tokens
 from parallel.thread_ranks import on_ranks
+from runtime.launching import output_of
 from torch.testing import assert_close
 
 from gpt3dist.errors import CheckpointError
@@ -73,12 +72,8 @@ def test_bad_options_are_named(options, message):
 
 def test_the_example_learns_its_answers_on_two_ranks(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "finetune.py"
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     options = ["--model=random:tiny", "--steps=30", "--lr=0.005", "--no-jit"]
-    done = subprocess.run(
-        [*launcher, example, tmp_path / "tuned", *options], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"step \d+: loss", done.stdout)) == 30
-    assert done.stdout.count("heads?\nA: Every rank does.\n") == 1
-    assert done.stdout.count("added?\nA: Once, after the sum.\n") == 1
+    output = output_of(2, example, tmp_path / "tuned", *options)
+    assert len(re.findall(r"step \d+: loss", output)) == 30
+    assert output.count("heads?\nA: Every rank does.\n") == 1
+    assert output.count("added?\nA: Once, after the sum.\n") == 1

@@ -1,14 +1,12 @@
 """The parallel layers by themselves."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from parallel.thread_ranks import on_ranks
+from runtime.launching import output_of
 from torch.testing import assert_close
 
 from gpt3dist.parallel.cross_entropy import vocab_parallel_cross_entropy
@@ -18,14 +16,7 @@ from gpt3dist.parallel.partition import Partition
 
 def test_layers_match_megatron_core(tmp_path):
     script = Path(__file__).with_name("layers_beside_megatron.py")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    done = subprocess.run(
-        [*launcher, script, tmp_path],
-        env=os.environ | {"TORCHDYNAMO_DISABLE": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    output_of(2, script, tmp_path)
     kinds = {f"{kind} {tp}" for kind in ("column", "row", "embedding", "loss") for tp in (1, 2)}
     for rank in "01":
         assert set((tmp_path / rank).read_text().splitlines()) == kinds

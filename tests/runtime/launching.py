@@ -51,6 +51,14 @@ def torchrun(ranks, *arguments, **options):
     return python(*launcher, *arguments, **options)
 
 
+def output_of(ranks, *arguments):
+    """Of a script that must succeed under torchrun. Megatron's fusions are left uncompiled."""
+    with torchrun(ranks, *arguments, env={"TORCHDYNAMO_DISABLE": "1"}) as job:
+        output, errors = job.communicate(timeout=240)
+    assert job.returncode == 0, errors
+    return output
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -10,7 +10,7 @@ VENV = ROOT / ".venv"
 KERNELS = ROOT / "gpt3dist" / "ops" / "native" / "libgpt3dist.so"
 NEEDED = (
     *("aiohttp", "click", "huggingface_hub", "jinja2", "llguidance", "numpy", "prometheus_client"),
-    *("psutil", "safetensors", "sentencepiece", "tokenizers", "torch", "tqdm", "yaml"),
+    *("psutil", "sentencepiece", "tokenizers", "torch", "tqdm", "yaml"),
 )
 
 

@@ -3,4 +3,4 @@
 from _launch import launch
 
 if __name__ == "__main__":
-    launch("serve", "aiohttp", "prometheus_client")
+    launch("serve")

@@ -51,7 +51,7 @@ def temporary(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Large tensors from torch's allocator leave holes in the heap that are never given back."""
     size = math.prod(shape) * dtype.itemsize
     if size < 1 << 20:
-        return torch.empty(tuple(shape), dtype=dtype)
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
     return torch.from_numpy(allocate(size)).view(dtype).view(tuple(shape))
 
 

@@ -1,6 +1,7 @@
 """The README's samples run, and the manual's links lead somewhere."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -49,10 +50,10 @@ def test_the_python_sample(capsys):
     assert len(capsys.readouterr().out.split()) > 10
 
 
-def test_the_script():
+def test_the_script_with_stdin_closed():
     script = [sys.executable, ROOT / "tools" / "generate.py"]
     flags = command("python", "tools/generate.py")
-    result = subprocess.run([*script, *flags], input=b"", capture_output=True)
+    result = subprocess.run([*script, *flags], preexec_fn=lambda: os.close(0), capture_output=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout and b"(tp 8, native" in result.stderr
 

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import io
+import os
 import signal
 import sys
 from typing import Any
@@ -12,6 +13,14 @@ import click
 from gpt3dist.cli.reporting import reported
 
 COMMANDS = ("generate", "batch", "serve", "inspect", "convert", "bench")
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise the next socket or shared memory would take a standard stream's number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
 
 
 class _Commands(click.Group):
@@ -35,6 +44,7 @@ class _Commands(click.Group):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run as the whole process."""
+        _fill_closed_streams()
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

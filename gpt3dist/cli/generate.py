@@ -45,7 +45,7 @@ def generate(
         printer = Printer(generator, options, score, as_json)
         if prompts:
             printer.run(prompts)
-        elif sys.stdin and sys.stdin.isatty():
+        elif sys.stdin.isatty():
             _converse(printer)
         else:
             note("reading one prompt a line from stdin")
@@ -61,7 +61,7 @@ def generate(
 
 def _lines() -> Iterator[str]:
     # Unbuffered underneath: a thread left waiting in a buffered reader aborts Python's exit.
-    source = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if sys.stdin else io.BytesIO()
+    source = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
     text = io.TextIOWrapper(source, encoding="utf-8-sig")
     try:
         yield from (line.removesuffix("\n") for line in text if line.strip())

@@ -10,9 +10,8 @@ import click
 
 from gpt3dist.cli.flags import generator_flags, option_flags
 from gpt3dist.cli.printing import Printer
-from gpt3dist.cli.reporting import note, with_flags
+from gpt3dist.cli.reporting import note, note_loading, with_flags
 from gpt3dist.generator import Generator
-from gpt3dist.runtime.launcher import launched_rank
 
 DEFAULT_MODEL = "openai-community/gpt2"
 SAMPLE_PROMPT = "The tide went out, and on the sand lay"
@@ -37,8 +36,7 @@ def generate(
     """
     if stray := click.get_current_context().args:
         raise click.UsageError(f"{stray[0]!r} follows no flag; give text with --prompt, in quotes")
-    if sys.stderr.isatty() and launched_rank() == 0:
-        note(f"loading {engine['model']}")
+    note_loading(engine["model"])
     began = time.perf_counter()
     with Generator(**engine) as generator:
         loading = time.perf_counter() - began

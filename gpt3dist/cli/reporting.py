@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import click
 
 from gpt3dist.errors import EngineError
+from gpt3dist.runtime.launcher import launched_rank
 
 COULD_NOT_RUN = 2
 _USER_ERRORS = (ValueError, TypeError, EngineError, MemoryError, OSError)
@@ -30,6 +31,12 @@ def inert(text: str) -> str:
 def note(text: str) -> None:
     """A line on stderr."""
     click.echo(inert(text), err=True)
+
+
+def note_loading(model: str) -> None:
+    """For someone who is watching: a large model takes a while."""
+    if sys.stderr.isatty() and launched_rank() == 0:
+        note(f"loading {model}")
 
 
 def with_flags(message: str) -> str:

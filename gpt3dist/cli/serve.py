@@ -11,6 +11,7 @@ import click
 
 from gpt3dist import server
 from gpt3dist.cli.flags import flag, generator_flags
+from gpt3dist.cli.reporting import note_loading
 from gpt3dist.generator import Generator
 from gpt3dist.runtime.launcher import launched_rank
 
@@ -53,6 +54,7 @@ def serve(
     api_key = os.environ.get("GPT3DIST_API_KEY") if api_key is None else api_key
     server.check_api_key(api_key)
     logging.getLogger(server.__name__).setLevel(logging.INFO)
+    note_loading(engine["model"])
 
     # The port is taken before the model loads. torchrun's other ranks never serve.
     leads = launched_rank() == 0

@@ -36,8 +36,8 @@ void Pool::stop() {
     for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(int64_t count, size_t scratch_bytes, bool share, Task task, const void* context) {
-    if (!share || count < 2 || workers_.empty()) {
+void Pool::run(int64_t count, size_t scratch_bytes, Task task, const void* context) {
+    if (count < 2 || workers_.empty()) {
         char* scratch = lanes_[0].scratch.reserve(scratch_bytes);
         for (int64_t index = 0; index < count; index++) task(context, index, scratch);
         return;
@@ -80,9 +80,8 @@ void Pool::serve(int thread) {
     }
 }
 
-void pool_run(Pool* pool, int64_t count, size_t scratch_bytes, bool share, Task task,
-              const void* context) {
-    pool->run(count, scratch_bytes, share, task, context);
+void pool_run(Pool* pool, int64_t count, size_t scratch_bytes, Task task, const void* context) {
+    pool->run(count, scratch_bytes, task, context);
 }
 
 int pool_threads(const Pool* pool) { return pool->threads(); }

@@ -23,7 +23,7 @@ private:
 struct Pool {
     Pool(int threads, bool may_spin);
     ~Pool();
-    void run(int64_t count, size_t scratch_bytes, bool share, Task task, const void* context);
+    void run(int64_t count, size_t scratch_bytes, Task task, const void* context);
     int threads() const { return int(lanes_.size()); }
 
     Scratch common;

@@ -7,9 +7,8 @@ struct Pool;
 using Task = void (*)(const void* context, int64_t index, char* scratch);
 
 // Calls `task` for each index below `count`; a thread mostly gets neighbouring indices. Every
-// thread has `scratch_bytes` of aligned memory. With `share` false the caller does all the work.
-void pool_run(Pool* pool, int64_t count, size_t scratch_bytes, bool share, Task task,
-              const void* context);
+// thread has `scratch_bytes` of aligned memory.
+void pool_run(Pool* pool, int64_t count, size_t scratch_bytes, Task task, const void* context);
 int pool_threads(const Pool* pool);
 // Memory that lasts across pool_run calls, until the next request for it.
 char* pool_common(Pool* pool, size_t bytes);

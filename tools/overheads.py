@@ -6,7 +6,6 @@ Run it on an idle machine. Two things that are compared take turns, and the medi
 import contextlib
 import json
 import math
-import os
 import re
 import statistics
 import subprocess
@@ -69,6 +68,7 @@ def peak_memory(line: list[str]) -> float:
             maps = [m for p in (run, *run.children(recursive=True)) for m in p.memory_maps()]
             held = (m.pss for m in maps if not re.search(r"/blobs/|\.safetensors$|\.pt$", m.path))
             peak = max(peak, sum(held))
+        time.sleep(0.05)
     if run.returncode:
         raise subprocess.CalledProcessError(run.returncode, line)
     return peak / 2**20
@@ -113,9 +113,9 @@ def interfaces() -> Rows:
         def first_call(through_command: bool) -> float:
             """A new process, as the command always is, so both build the draft."""
             timed = (
-                "import time, gpt3dist; g = gpt3dist.Generator(%r); t = time.perf_counter();"
+                f"import time, gpt3dist; g = gpt3dist.Generator({GPT2!r}); t = time.perf_counter();"
                 "g.generate('Hi', max_new_tokens=512, ignore_eos=True, seed=1);"
-                "print(f'tokens in {time.perf_counter() - t} s')" % GPT2
+                "print(f'tokens in {time.perf_counter() - t} s')"
             )
             flags = ["--prompt=Hi", "--max-new-tokens=512", "--ignore-eos", "--seed=1"]
             line = (
@@ -170,7 +170,20 @@ def quality() -> Rows:
         yield model, f"{exact:.2f}; bf16 {bf16 / exact - 1:+.2%}; int8 {int8 / exact - 1:+.2%}"
 
 
+def job_sizes() -> Rows:
+    with tempfile.TemporaryDirectory() as folder:
+        for count in 10_000, 100_000:
+            rows, output = Path(folder, f"{count}.txt"), Path(folder, f"{count}.jsonl")
+            rows.write_text("".join(f"row {number}\n" for number in range(count)))
+            flags = ["--model=random:tiny", "--max-new-tokens=4", f"--output={output}"]
+            start, peak = time.perf_counter(), peak_memory([*COMMAND, "batch", str(rows), *flags])
+            yield f"{count:,} rows", f"{time.perf_counter() - start:.1f} s, {peak:,.0f} MiB"
+
+
 def loading() -> Rows:
+    def load(folder: Path) -> None:
+        Generator(folder).close()
+
     def read(folder: Path) -> None:
         buffer = bytearray(1 << 24)
         for path in filter(Path.is_file, folder.rglob("*")):
@@ -178,38 +191,22 @@ def loading() -> Rows:
                 while file.readinto(buffer):
                     pass
 
-    def evicted(folder: Path) -> Path:
-        for path in filter(Path.is_file, folder.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return folder
-
     for kind, tp in ("hf", 1), ("megatron", 2):
         with tempfile.TemporaryDirectory() as scratch:
             folder, copy = Path(scratch, "model"), Path(scratch, "copy")
             gpt3dist.convert("random:gpt3-2.7b", folder, to=kind, tp=tp)
-            load = ratio(
-                lambda path=folder: seconds(lambda: Generator(path).close()),
-                lambda path=folder: seconds(lambda: read(path)),
-                3,
-            )
-            yield f"Load / read, 5.3 GB {kind}, cached", load
-            load = ratio(
-                lambda path=evicted(folder): seconds(lambda: Generator(path).close()),
-                lambda path=folder: seconds(partial(read, evicted(path))),
-                1,
-            )
-            yield "  from the disk", load
-            peak = peak_memory(
-                [*COMMAND, "generate", f"--model={folder}", "--prompt=a", "--max-new-tokens=1"]
-            )
-            yield "  its peak memory", f"{peak:,.0f} MiB"
-            took = seconds(lambda a=folder, b=copy: gpt3dist.convert(a, b, to="hf"))
+            timers = (partial(seconds, partial(work, folder)) for work in (load, read))
+            yield f"Load / read, 5.3 GB {kind}", ratio(*timers, turns=3)
+            flags = [f"--model={folder}", "--prompt=a", "--max-new-tokens=1"]
+            yield "  its peak memory", f"{peak_memory([*COMMAND, 'generate', *flags]):,.0f} MiB"
+            took = seconds(partial(gpt3dist.convert, folder, copy, to="hf"))
             yield "  converting it to hf", f"{took:.1f} s"
 
 
-PARTS = {p.__name__: p for p in (startup, memory, degrees, interfaces, steps, quality, loading)}
+PARTS = {
+    part.__name__: part
+    for part in (startup, memory, degrees, interfaces, steps, quality, job_sizes, loading)
+}
 
 
 @click.command(help=__doc__)

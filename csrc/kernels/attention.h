@@ -81,7 +81,7 @@ template <class F> struct Attender {
     }
 
     void write(Pool* pool) const {
-        parallel(pool, spec.kv_heads * step.copy_count, 0, true, [&](int64_t task, char*) {
+        parallel(pool, spec.kv_heads * step.copy_count, 0, [&](int64_t task, char*) {
             const int32_t *copy = step.copies + task % step.copy_count * 2,
                           kv = task / step.copy_count;
             __builtin_memcpy(keys(copy[1], kv), keys(copy[0], kv), 2 * half_bytes);
@@ -95,7 +95,7 @@ template <class F> struct Attender {
             return row;
         };
         const int64_t blocks = ceil_div(step.rows, PAGE_TOKENS);
-        parallel(pool, spec.kv_heads * blocks, 8 * padded, true, [&](int64_t task, char* scratch) {
+        parallel(pool, spec.kv_heads * blocks, 8 * padded, [&](int64_t task, char* scratch) {
             const int block = task / spec.kv_heads, kv = task % spec.kv_heads,
                       end = boundary(block + 1);
             const int first = boundary(block);
@@ -257,7 +257,7 @@ template <class F> struct Attender {
         most = round_up(most, PAD);
         const int64_t stride = 4 * (round_up(tiling.longest, 2 * PAD) + PAD);  // odd in cache lines
         const size_t scratch_bytes = most * (stride + 8 * padded + 8) + 8 * padded;
-        parallel(pool, int64_t(spec.kv_heads) * tiling.count, scratch_bytes, true,
+        parallel(pool, int64_t(spec.kv_heads) * tiling.count, scratch_bytes,
                  [&](int64_t task, char* scratch) {
                      // Related tiles take a head in turn, while its pages are in cache.
                      const Tile& near = tiling.tiles[task / spec.kv_heads];

@@ -40,7 +40,7 @@ void best(Pool* pool, const Buffer& logits, const Rules& rules, const int32_t* s
         for (int i = 0; i < split; i++, entries += counts[group])
             parts[group * split + i] = {{entries, counts[group]}, rule, true};
 
-    parallel(pool, tasks, 4 * round_up(logits.width, PAD), true, [&](int64_t task, char* scratch) {
+    parallel(pool, tasks, 4 * round_up(logits.width, PAD), [&](int64_t task, char* scratch) {
         Part part = parts[task];
         for (int beam = task % split; beam < sizes[task / split]; beam += split)
             part.finite &= offer_beam(part.leaders, logits, rules.records[part.first_rule + beam],

@@ -137,7 +137,7 @@ private:
 
 void logprobs(Pool* pool, const Buffer& logits, const int32_t* rows, const int32_t* tokens,
               int count, float* out) {
-    parallel(pool, count, 0, true, [&](int64_t i, char*) {
+    parallel(pool, count, 0, [&](int64_t i, char*) {
         const float* x = row_of(logits, rows[i]);
         const Normalizer normalizer(x, logits.width);
         out[i] = normalizer.finite ? normalizer.logprob(x[tokens[i]]) : __builtin_nanf("");

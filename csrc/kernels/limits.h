@@ -4,7 +4,7 @@
 int32_t read_memory(Pool* pool, const char* data, int64_t bytes) {
     constexpr int64_t PIECE = 1 << 20;
     int32_t result = 0;
-    parallel(pool, bytes / PIECE, 0, true, [&](int64_t piece, char*) {
+    parallel(pool, bytes / PIECE, 0, [&](int64_t piece, char*) {
         vi sum{};
         for (const char *at = data + piece * PIECE, *end = at + PIECE; at < end; at += 64) {
             __builtin_prefetch(at + 4096, 0, 2);
@@ -22,7 +22,7 @@ int64_t do_arithmetic(Pool* pool, int format, int64_t rounds) {
     int64_t operations = 0;
     with_format(format, [&](auto f) {
         using F = decltype(f);
-        parallel(pool, tasks, CHAINS * 4 * W, true, [&](int64_t, char* scratch) {
+        parallel(pool, tasks, CHAINS * 4 * W, [&](int64_t, char* scratch) {
             typename F::Sum sums[CHAINS];
             vi x = vi(to_float(lanes() + 1) * 0.0123f);
             UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = typename F::Sum(x + i);

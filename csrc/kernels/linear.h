@@ -183,7 +183,7 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
               whole = tasks / threads;
     const int64_t gap = block * NR * (EXACT ? 2 : 1);
     const size_t scratch_bytes = 4 * (strip + strip / NR * halves * gap);
-    parallel(pool, tasks + cut * (threads - 1), scratch_bytes, true, [&](int index, char* scratch) {
+    parallel(pool, tasks + cut * (threads - 1), scratch_bytes, [&](int index, char* scratch) {
         const int thread = cut ? index / (whole + cut) : 0,
                   turn = cut ? index % (whole + cut) : index;
         const bool piece = cut && turn >= whole;

@@ -176,7 +176,7 @@ void pack(Pool* pool, const Matrix& target, const Source* parts, int count, cons
     with_format(target.format, [&](auto f) {
         const Panels<decltype(f)> panels(target);
         parallel(
-            pool, panels.count, (inputs + 1) * NR * 4 + panels.runs.padded * sizeof(vf), true,
+            pool, panels.count, (inputs + 1) * NR * 4 + panels.runs.padded * sizeof(vf),
             [&](int64_t index, char* scratch) {
                 float *scales = reinterpret_cast<float*>(scratch), *panel = scales + NR;
                 vf* one_run = reinterpret_cast<vf*>(panel + inputs * NR);

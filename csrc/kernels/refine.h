@@ -7,12 +7,12 @@ void refine(Pool* pool, const Op& op, int rows) {
         int size;
     };
     Best* best = reinterpret_cast<Best*>(pool_common(pool, rows * sizeof(Best)));
-    parallel(pool, rows, 0, true, [&](int64_t row, char*) {
+    parallel(pool, rows, 0, [&](int64_t row, char*) {
         Leaders leaders{best[row].entries, COUNT};
         leaders.scan(row_of(op.out, row), op.out.width);
         best[row].size = leaders.size;
     });
-    parallel(pool, rows * COUNT, 0, true, [&](int task, char*) {
+    parallel(pool, rows * COUNT, 0, [&](int task, char*) {
         const int row = task / COUNT;
         if (task % COUNT >= best[row].size) return;
         const int id = best[row].entries[task % COUNT].index;

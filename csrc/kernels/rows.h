@@ -4,7 +4,7 @@
 template <class Body> void for_rows(Pool* pool, int first, int end, int width, Body body) {
     constexpr int TASK_ELEMENTS = 4096;
     const int each = max(1, TASK_ELEMENTS / max(width, 1));
-    parallel(pool, ceil_div(end - first, each), 4 * (width + 2 * PAD), true,
+    parallel(pool, ceil_div(end - first, each), 4 * (width + 2 * PAD),
              [&](int64_t task, char* scratch) {
                  for (int row = first + task * each, stop = min(end, row + each); row < stop; row++)
                      body(row, reinterpret_cast<float*>(scratch));

@@ -72,7 +72,7 @@ int draw(const float* x, int count, float top, const Rule& rule, float* weights,
 
 void sample(Pool* pool, const Buffer& logits, const Rules& rules, Choice* out) {
     const int count = logits.width, padded = round_up(count, PAD);
-    parallel(pool, rules.count, padded * (8 + sizeof(Entry)), true, [&](int64_t i, char* scratch) {
+    parallel(pool, rules.count, padded * (8 + sizeof(Entry)), [&](int64_t i, char* scratch) {
         const Rule& rule = rules.records[i];
         const float *raw = row_of(logits, rule.row), *x = raw;
         float *edited = reinterpret_cast<float*>(scratch), *weights = edited + padded;

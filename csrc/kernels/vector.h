@@ -180,9 +180,9 @@ INLINE vh to_bf16(vf x) {
 }
 
 template <class Body>
-void parallel(Pool* pool, int64_t count, size_t scratch_bytes, bool share, const Body& body) {
+void parallel(Pool* pool, int64_t count, size_t scratch_bytes, const Body& body) {
     const Task task = [](const void* context, int64_t index, char* scratch) {
         (*static_cast<const Body*>(context))(index, scratch);
     };
-    pool_run(pool, count, scratch_bytes, share, task, &body);
+    pool_run(pool, count, scratch_bytes, task, &body);
 }

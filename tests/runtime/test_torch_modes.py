@@ -26,7 +26,7 @@ def test_made_in_inference_mode(llama, backend):
     assert found == logprobs(llama, backend)
 
 
-@pytest.mark.parametrize("backend", ["torch"])
+@pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
 def test_another_default_dtype(llama, backend, default):
     torch.set_default_dtype(default)

@@ -51,7 +51,7 @@ class NativeBackend:
             packed.uncentred = weight if self.quantize else None
             return packed
         values = weight.values if weight.scale is None else weight.values * weight.scale[:, None]
-        return torch.empty(values.shape, dtype=self.dtype).copy_(values)
+        return torch.empty(values.shape, dtype=self.dtype, device="cpu").copy_(values)
 
     def vector(self, values: Tensor) -> Tensor:
         return padded_vector(values)

@@ -44,8 +44,8 @@ class Exchange:
         if self.logits is None:
             self.logits = Slot(sum(sizes), True)
             size = self.logits.stride * (self._limits.outputs + 1)
-            shared = isinstance(group, SharedGroup)
-            self.logits.memory = group.allocate(size) if shared else allocate(size)
+            make = group.allocate if isinstance(group, SharedGroup) else allocate
+            self.logits.memory = make(size)
         whole, own = self.logits, part.floats()
         assert whole.memory is not None
         own.memory, own.row_bytes = whole.memory[4 * sum(sizes[: group.rank]) :], whole.stride

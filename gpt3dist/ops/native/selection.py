@@ -21,14 +21,14 @@ class NativeLogits:
         out = create_string_buffer(len(rules.records) * abi.CHOICE.itemsize)
         arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
         check(self._library.g3_sample(*arguments, out))
-        choices = np.frombuffer(out, abi.CHOICE)
+        choices = np.frombuffer(memoryview(out), abi.CHOICE)
         return choices["token"], choices["logprob"]
 
     def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
         out = create_string_buffer(sum(counts.tolist()) * abi.CHOICE.itemsize)
         arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
         check(self._library.g3_best(*arguments, _ints(sizes), _ints(counts), len(sizes), out))
-        choices = np.frombuffer(out, abi.CHOICE)
+        choices = np.frombuffer(memoryview(out), abi.CHOICE)
         return Candidates(choices["rule"], choices["token"], choices["score"], choices["logprob"])
 
     def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:

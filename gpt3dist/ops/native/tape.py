@@ -89,7 +89,7 @@ class _Call:
     writes: dict[str, Rows]
 
     def written(self) -> dict[str, Slot]:
-        slots = {}
+        slots: dict[str, Slot] = {}
         for name, rows in self.writes.items():
             forms = [slot for slot in (rows.encoded, rows.plain) if slot]
             slots.update(zip((name, f"{name}_f32"), forms, strict=False))
@@ -146,6 +146,6 @@ class Tape:
                     call.action.out.outputs_only = call.writes["out"].outputs_only
         pieces: list[Any] = []
         for native, calls in groupby(self._calls, lambda call: isinstance(call.action, abi.Op)):
-            actions = [call.action for call in calls]
+            actions: list[Any] = [call.action for call in calls]
             pieces += [(abi.Op * len(actions))(*actions)] if native else actions
         return pieces

@@ -29,8 +29,8 @@ _SLACK = 128  # floats that a kernel may read past the end of a vector
 
 
 def padded_vector(values: Tensor | np.ndarray) -> Tensor:
-    vector = torch.zeros(len(values) + _SLACK)
-    vector[: len(values)] = torch.as_tensor(values)
+    vector = torch.zeros(len(values) + _SLACK, dtype=torch.float32, device="cpu")
+    vector[: len(values)] = torch.as_tensor(values, device="cpu").detach()
     return vector
 
 
@@ -121,7 +121,7 @@ class Packer:
         vectors: list[Tensor | None] = [None] * 3
         centre = None
         if mean is not None and gain is not None:
-            product = padded_vector(torch.zeros(round_up(target.matrix.outputs, _SLACK)))
+            product = padded_vector(np.zeros(round_up(target.matrix.outputs, _SLACK)))
             vectors = [padded_vector(gain), padded_vector(mean), product]
             centre = Centre(padded_vector(-mean), padded_vector(1 / gain), product)
         arguments = byref(target.matrix), sources, len(parts), packed, *map(address, vectors)

@@ -20,6 +20,6 @@ void refine(Pool* pool, const Op& op, int rows) {
         vf sum{};
         unpack(op.matrix, id / W * W,
                [&](int input, vf weights) LAMBDA { sum += weights * x[input]; });
-        row_of(op.out, row)[id] = sum[id % W];
+        row_of(op.out, row)[id] = sum[id % W] + (op.bias ? op.bias[id] : 0);
     });
 }

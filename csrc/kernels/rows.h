@@ -11,7 +11,7 @@ template <class Body> void for_rows(Pool* pool, int first, int end, int width, B
              });
 }
 
-// Embedding rows, times norm.gain if there is one; zero for ids that another rank holds.
+// Embedding rows; zero for ids that another rank holds.
 void lookup(Pool* pool, const Op& op, const int32_t* ids, int rows) {
     const Source& table = op.table;
     const int width = op.out.width, held = table.data ? table.rows : op.matrix.outputs;
@@ -29,7 +29,6 @@ void lookup(Pool* pool, const Op& op, const int32_t* ids, int rows) {
                 x[input] = pick(columns, columns, lane)[0];
             });
         }
-        normalize(x, width, op.norm);
     });
 }
 

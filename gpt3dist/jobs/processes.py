@@ -15,7 +15,7 @@ from gpt3dist.jobs.source import Row
 from gpt3dist.jobs.task import Task
 from gpt3dist.runtime.host import usable_cores
 from gpt3dist.runtime.settings import CPU_KV_SHARE, parse_kv_memory
-from gpt3dist.runtime.spawning import spawn
+from gpt3dist.runtime.spawning import fill_standard_descriptors, spawn
 
 
 def share_of(engine: dict[str, Any], index: int, dp: int) -> dict[str, Any]:
@@ -42,6 +42,7 @@ class ProcessReplica:
         self, engine: dict[str, Any], index: int, dp: int, task: Task, deliver: Deliver
     ) -> None:
         self._index, self._deliver = index, deliver
+        fill_standard_descriptors()
         self._link, far = Pipe()
         with far:
             self._process = spawn(__name__, [far.fileno()], descriptor=far.fileno())

@@ -41,6 +41,14 @@ def weight_bytes(settings: Settings, shard: Shard) -> int:
         packed = name.startswith("layers.") or (name == head and settings.backend == "native")
         each = 1 + 4 / run if settings.quantize and packed else floats
         count = math.prod(len(shard.span(axis)) for axis in spec.axes)
+        if (
+            name == head
+            and packed
+            and settings.quantize
+            and shard.config.tied_head
+            and shard.pp == 1
+        ):
+            count *= 2  # the centred head is a copy
         total += count * (each if spec.axes[1:] else 4)  # vectors are fp32
     return int(total)
 

@@ -13,6 +13,13 @@ _START = (
 )
 
 
+def fill_standard_descriptors() -> None:
+    """Call before making descriptors for `spawn`: in a daemon they could be numbered 0 to 2."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def spawn(module: str, descriptors: Sequence[int], **arguments: Any) -> subprocess.Popen[bytes]:
     """Runs the module's `main` in a session of its own, so that Ctrl-C reaches the caller alone."""
     path = [*map(str, sys.path)]

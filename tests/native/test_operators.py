@@ -157,7 +157,7 @@ def test_the_draft_is_close_and_leaves_the_real_pass_alone(isa, mode, name):
 @pytest.mark.parametrize("isa", instruction_sets())
 def test_stored_int8_weights_keep_their_levels_and_scales(isa):
     config, tensors = CONFIGS["llama"], weights(CONFIGS["llama"])
-    for name in [name for name, t in tensors.items() if name.startswith("layers") and t.dim() == 2]:
+    for name in [name for name, t in tensors.items() if "embed" not in name and t.dim() == 2]:
         scale = tensors[name].abs().amax(1) / 128
         tensors[name] = (tensors[name] / scale[:, None]).round().clamp(-128, 127).to(torch.int8)
         tensors[f"{name}_scale"] = scale

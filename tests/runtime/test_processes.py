@@ -3,6 +3,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -82,6 +84,16 @@ def nothing_left(tiny):
     yield
     gc.collect()  # of the test's own exceptions
     wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 5)
+
+
+def test_a_daemon_without_standard_streams():
+    script = (
+        "import os, sys, gpt3dist; os.close(0); os.close(1);"
+        "[done] = gpt3dist.Generator('random:tiny', tp=2).generate('a', max_new_tokens=3, seed=1);"
+        "print(len(done.tokens), file=sys.stderr)"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "3\n")
 
 
 def test_two_at_once_from_threads_then_idle_then_closed(tiny, nothing_left):

@@ -48,7 +48,8 @@ class NativeBackend:
     def table(self, weight: Weight, *, head: bool) -> Packed | Tensor:
         if head:
             packed = self._packer.pack([weight])
-            packed.uncentred = weight if self.quantize else None
+            if self._packer.rounds and weight.scale is None:
+                self._packer.float_head = weight
             return packed
         values = weight.values if weight.scale is None else weight.values * weight.scale[:, None]
         return torch.empty(values.shape, dtype=self.dtype, device="cpu").copy_(values)
@@ -109,14 +110,14 @@ class NativeBackend:
     def logits(self, x: Rows, table: Packed, group: Group, sizes: Sequence[int]) -> Rows:
         if self._recording.observes(x, table):
             return x
-        head, centred, bias = self._recording.weights(table), x, None
-        if head.centre:
-            shift, gain, bias = head.centre
-            centred, _ = self._add_norm(x, shift, None, abi.Norm(address(gain), kind=NormKind.NONE))
+        real = table.as_head or table
+        head = self._recording.weights(real)
+        centred, bias = self._centred(x, head)
         part = self._product(centred, head, bias, None)
-        if head is not table:
-            op = Op(OpKind.REFINE, matrix=table.matrix)
-            self._recording.tape.add(op, {"input": x.floats()}, out=part)
+        if head is not real:
+            centred, bias = self._centred(x, real)
+            op = Op(OpKind.REFINE, matrix=real.matrix, bias=address(bias))
+            self._recording.tape.add(op, {"input": centred.floats()}, out=part)
         return self._recording.gather(part, group, sizes)
 
     def receive(self, batch: KVMemory, width: int, fill: Callable[[Tensor], None]) -> Rows:
@@ -154,9 +155,16 @@ class NativeBackend:
     def _head_bytes(self, shape: KVShape) -> int:
         return 2 * PAGE_TOKENS * round_up(shape.head_size, PAD) * self._kv_dtype.itemsize
 
+    def _centred(self, x: Rows, head: Packed) -> tuple[Rows, Tensor | None]:
+        """A head's input and bias."""
+        if head.centre is None:
+            return x, None
+        shift, gain, product = head.centre
+        return self._add_norm(x, shift, None, abi.Norm(address(gain)))[0], product
+
     def _lookup(self, op: Op, table: Packed | Tensor) -> Rows:
         if isinstance(table, Packed):
-            op.matrix, width = table.matrix, table.matrix.inputs
+            op.matrix, width, table.looked_up = table.matrix, table.matrix.inputs, True
         else:
             op.table, width = source_of(Weight(table)), table.shape[1]
         out = Rows(width, False)

@@ -72,10 +72,11 @@ class NativeProgram:
         self._scratch, self._exchange = Scratch(limits), Exchange(limits)
         self._run = library().g3_run
         self._quantized = bool(quantize)
-        if quantize:
+        if packer.rounds:
             sample = self._sample()
-            if sample.head and sample.head.uncentred and sample.hidden is not None:
+            if sample.head and sample.hidden is not None:
                 packer.centre(sample.head, sample.hidden)
+            packer.float_head = None
         self._real, real_pieces = self._record("real")
         self._pieces = [real_pieces]  # the draft's follow
         logits = self._exchange.logits

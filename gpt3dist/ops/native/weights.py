@@ -45,7 +45,7 @@ def source_of(weight: Weight) -> abi.Source:
 
 
 class Centre(NamedTuple):
-    """A quantized head reads (x - mean) * gain, and adds `product`, the mean's exact logits.
+    """A rounded head reads (x - mean) * gain, and adds `product`, the mean's exact logits.
 
     GPT-2's last hidden state has a few huge, nearly constant channels, which would otherwise
     multiply the rounding errors of their weights.
@@ -61,17 +61,21 @@ class Packed:
     matrix: abi.Matrix
     memory: Bytes = field(repr=False)
     centre: Centre | None = None
-    uncentred: Weight | None = None  # an int8 head's float weights, until it has a centre
+    looked_up: bool = False  # it is the embedding
+    as_head: "Packed | None" = None  # a copy, if centring has had to change the weights
     draft: "Packed | None" = None
 
 
 class Packer:
     def __init__(self, engine: Engine, kind: Format) -> None:
         self._engine, self._format, self._arena = engine, kind, Arena()
+        self.rounds = kind == Format.I8  # the weights lose enough that the head needs a centre
+        self.float_head: Weight | None = None  # kept until then
 
     def pack(self, parts: Sequence[Weight], gated: bool = False, chunk: int = 0) -> Packed:
         outputs = sum(len(part.values) for part in parts) // (2 if gated else 1)
         int8 = self._format == Format.I8
+        self.rounds |= self._format == Format.BF16 and parts[0].values.dtype == torch.float32
         run = run_length(chunk, INT8_RUN) if int8 else chunk or _FLOAT_RUN
         rotated = int8 and any(part.scale is None for part in parts)  # stored levels stay
         shape = outputs, parts[0].values.shape[1]
@@ -80,21 +84,26 @@ class Packer:
         return packed
 
     def centre(self, head: Packed, hidden: np.ndarray) -> None:
-        """Centre an int8 head on sample rows. Its weights stay, as they may be the embedding."""
-        assert head.uncentred is not None
-        head.centre = self._fill(head, [head.uncentred], hidden.mean(0), np.ones_like(hidden[0]))
-        head.uncentred = None
+        """Centre a head on sample rows of its input."""
+        if self.float_head is None:
+            return
+        target, gain = head, np.ones_like(hidden[0])
+        if self._format == Format.I8:
+            gain = _balancing_gain(hidden)
+            # The embedding's bits must not depend on a sample that only the last stage sees.
+            if head.looked_up:
+                target = head.as_head = self._allocate(abi.Matrix.from_buffer_copy(head.matrix))
+        target.centre = self._fill(target, [self.float_head], hidden.mean(0), gain)
 
     def draft(self, real: Packed, hidden: np.ndarray | None = None) -> Packed:
-        """A 4-bit copy. A head needs sample rows of its input."""
+        """A 4-bit copy. A head needs the same sample rows."""
         draft = self._allocate(_draft_layout(real.matrix))
         if hidden is None:
             self._fill(draft, real)
             return draft
-        # Each channel's spread is shared evenly between the inputs and the weights.
-        spread = hidden.std(0)
-        gain = np.sqrt(np.maximum(spread / (np.median(spread) + 1e-20), 0.1))
-        draft.centre = self._fill(draft, real, hidden.mean(0), gain)
+        draft.centre = self._fill(draft, real, hidden.mean(0), _balancing_gain(hidden))
+        if real.centre and draft.centre:
+            draft.centre = draft.centre._replace(product=real.centre.product)
         return draft
 
     def draft_bytes(self, real: Packed) -> int:
@@ -127,6 +136,12 @@ class Packer:
         arguments = byref(target.matrix), sources, len(parts), packed, *map(address, vectors)
         check(library().g3_pack(self._engine.handle, *arguments))
         return centre
+
+
+def _balancing_gain(hidden: np.ndarray) -> np.ndarray:
+    """Shares each channel's spread evenly between the inputs and the weights."""
+    spread = hidden.std(0)
+    return np.sqrt(np.maximum(spread / (np.median(spread) + 1e-20), 0.1))
 
 
 def _readable(weight: Weight) -> Weight:

@@ -124,7 +124,7 @@ def interfaces() -> Rows:
             run = subprocess.run(line, capture_output=True, text=True, check=True)
             return float(re.findall(r"tokens in ([\d.]+) s", run.stdout + run.stderr)[-1])
 
-        yield "Command line / API", ratio(lambda: first_call(True), lambda: first_call(False), 3)
+        yield "Command line / API", ratio(lambda: first_call(True), lambda: first_call(False))
 
         rows, options = Path(folder, "rows.jsonl"), batch.options() | {"max_new_tokens": 16}
 

@@ -24,12 +24,13 @@ int64_t do_arithmetic(Pool* pool, int format, int64_t rounds) {
         using F = decltype(f);
         parallel(pool, tasks, CHAINS * 4 * W, [&](int64_t, char* scratch) {
             typename F::Sum sums[CHAINS];
-            vi x = vi(to_float(lanes() + 1) * 0.0123f);
+            const vi weights = vi(to_float(lanes() + 1) * 0.0123f);
+            vi x = weights;
             UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = typename F::Sum(x + i);
             for (int64_t round = 0; round < rounds; round++)
                 UNROLL for (int i = 0; i < CHAINS; i++) {
                     asm volatile("" : "+" VECTOR_REGISTER(x));  // so that no product is hoisted
-                    sums[i] = F::add(sums[i], x, x);
+                    sums[i] = F::add(sums[i], weights, x);
                 }
             UNROLL for (int i = 0; i < CHAINS; i++) store(scratch + i * 4 * W, sums[i]);
         });

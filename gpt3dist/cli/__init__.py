@@ -11,16 +11,17 @@ from typing import Any
 import click
 
 from gpt3dist.cli.reporting import reported
+from gpt3dist.runtime.spawning import fill_standard_descriptors
 
 COMMANDS = ("generate", "batch", "serve", "inspect", "convert", "bench")
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise the next socket or shared memory would take a standard stream's number."""
+    """Python sets a stream to None if it was closed at the start."""
+    fill_standard_descriptors()
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
-            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
-            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
 class _Commands(click.Group):

@@ -9,8 +9,9 @@ from typing import Any
 
 import click
 
+from gpt3dist.arguments import DTYPES
 from gpt3dist.generation.options import OPTIONS, SCORE_OPTIONS, Options, make_options
-from gpt3dist.runtime.settings import BACKENDS, DTYPES
+from gpt3dist.runtime.settings import BACKENDS
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]

@@ -35,7 +35,7 @@ class Sample:
         self.tokens, self.pages = ints(), ints()
         self.guesses = ints()  # of the next tokens, which the next step checks
         self.states = [request.recipe.constraint]  # the constraint now, and after each guess
-        self.tail: bytes | None = b""
+        self.tail = b""
         self.repeat_odds = 0.5  # how often a repeat in the text has foretold its next token
 
     def guess(self, token: int) -> bool:
@@ -153,10 +153,10 @@ class SampleGroup(GrowingGroup):
             sample.output.alternatives += step.alternatives([row], recipe.top_logprobs)
         if token in recipe.end_ids:
             return "eos"
-        if recipe.stops and sample.tail is not None:
-            sample.tail = recipe.stops.advance(sample.tail, token)
-            if sample.tail is None:
+        if recipe.stops:
+            if (tail := recipe.stops.advance(sample.tail, token)) is None:
                 return "stop"
+            sample.tail = tail
         return "length" if len(sample.tokens) >= self.request.budget else None
 
     def _keep_choices_distinct(self, step: Step, first_draw: int, rows: list[int]) -> None:

@@ -33,21 +33,18 @@ def shards(settings: Settings, config: GPT3Config) -> list[Shard]:
 def weight_bytes(settings: Settings, shard: Shard) -> int:
     """For settled settings."""
     total, floats = 0.0, getattr(torch, settings.dtype).itemsize
-    run = native.INT8_RUN if settings.backend == "native" else int8.INT8_RUN
-    head = "word_embeddings.weight" if shard.config.tied_head else "head.weight"
+    is_native, tied = settings.backend == "native", shard.config.tied_head
+    run = native.INT8_RUN if is_native else int8.INT8_RUN
+    head = "word_embeddings.weight" if tied else "head.weight"
     for name, spec in canonical_tensors(shard.config).items():
         if not shard.holds(name):
             continue
-        packed = name.startswith("layers.") or (name == head and settings.backend == "native")
-        each = 1 + 4 / run if settings.quantize and packed else floats
+        quantized = settings.quantize and (
+            name.startswith("layers.") or (name == head and is_native)
+        )
+        each = 1 + 4 / run if quantized else floats
         count = math.prod(len(shard.span(axis)) for axis in spec.axes)
-        if (
-            name == head
-            and packed
-            and settings.quantize
-            and shard.config.tied_head
-            and shard.pp == 1
-        ):
+        if quantized and name == head and tied and shard.pp == 1:
             count *= 2  # the centred head is a copy
         total += count * (each if spec.axes[1:] else 4)  # vectors are fp32
     return int(total)

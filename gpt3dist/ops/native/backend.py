@@ -148,9 +148,7 @@ class NativeBackend:
             forward(kv_memory)
             del self._recording
 
-        return NativeProgram(
-            self.engine, self._packer, record, limits, kv_memory.pages, self.quantize
-        )
+        return NativeProgram(self.engine, self._packer, record, limits, kv_memory.pages)
 
     def _head_bytes(self, shape: KVShape) -> int:
         return 2 * PAGE_TOKENS * round_up(shape.head_size, PAD) * self._kv_dtype.itemsize

@@ -65,13 +65,11 @@ class NativeProgram:
         record: Callable[[Recording], None],
         limits: Limits,
         pages: int,
-        quantize: str | None,
     ) -> None:
         self._engine, self._packer, self._record_into = engine, packer, record
         self._limits, self._pages = abi.Limits(*limits, pages + SPARE_PAGES), pages
         self._scratch, self._exchange = Scratch(limits), Exchange(limits)
         self._run = library().g3_run
-        self._quantized = bool(quantize)
         if packer.rounds:
             sample = self._sample()
             if sample.head and sample.hidden is not None:
@@ -90,8 +88,7 @@ class NativeProgram:
 
     def draft_bytes(self) -> int:
         size = sum(map(self._packer.draft_bytes, self._real.matrices))
-        # A draft is over half the size of int8 weights, and so does not repay its memory.
-        return 0 if self._quantized or size < DRAFT_MIN_BYTES else size
+        return 0 if size < DRAFT_MIN_BYTES else size
 
     def build_draft(self) -> None:
         hidden = self._sample().hidden

@@ -107,7 +107,8 @@ class Packer:
         return draft
 
     def draft_bytes(self, real: Packed) -> int:
-        return self._bytes(_draft_layout(real.matrix))
+        # A draft is over half the size of int8 weights, and so does not repay its memory.
+        return 0 if self._format == Format.I8 else self._bytes(_draft_layout(real.matrix))
 
     def _bytes(self, matrix: abi.Matrix) -> int:
         return library().g3_matrix_bytes(byref(self._engine.kernels), byref(matrix))

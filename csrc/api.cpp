@@ -12,7 +12,7 @@
 #include "tiling.h"
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512bf16,
-    kernels_neon;
+    kernels_zen5, kernels_neon;
 
 // One rank's threads and kernels. One call at a time.
 struct Engine {
@@ -34,7 +34,12 @@ std::vector<const Kernels*> usable_kernels() {
     if (HAS("avx2") && HAS("fma")) found.push_back(&kernels_avx2);
     if (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni")) {
         found.push_back(&kernels_avx512);
-        if (HAS("avx512bf16")) found.push_back(&kernels_avx512bf16);
+        if (HAS("avx512bf16")) {
+            found.insert(found.end(), {&kernels_zen5, &kernels_avx512bf16});
+            // Among AMD's processors, this instruction came with Zen 5.
+            if (__builtin_cpu_is("amd") && HAS("avx512vp2intersect"))
+                std::swap(found.end()[-2], found.back());
+        }
     }
 #elif defined(__aarch64__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kernels_neon);
@@ -105,14 +110,9 @@ Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
                            op->in.data + step.outputs[row] * op->in.stride, op->in.stride);
                 break;
             case ATTENTION:
-                if (!tilings[few].most_rows) {  // every layer of a rank has the same heads
-                    const int32_t* first = op->attention.first_head;
-                    int heads = 0;
-                    for (int kv = 0; kv < op->attention.kv_heads; kv++)
-                        heads = std::max(heads, first[kv + 1] - first[kv]);
-                    tilings[few] =
-                        engine.tilers[few].build(step, few ? step.outputs : nullptr, rows, heads);
-                }
+                if (!tilings[few].most_rows)  // every layer of a rank has the same heads
+                    tilings[few] = engine.tilers[few].build(step, few ? step.outputs : nullptr, rows,
+                                                            op->attention, pool->threads());
                 kernels.attention(pool, *op, step, tilings[few]);
                 break;
         }

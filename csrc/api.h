@@ -8,7 +8,7 @@ constexpr int PAGE_TOKENS = 16;
 constexpr int PAD = 16;
 
 enum Status : int32_t { OK, BAD_PLAN, BAD_RULE, OUT_OF_MEMORY, ABORTED };
-enum Format : int32_t { F32, F16, BF16, I8, I4, F64 };
+enum Format : int32_t { F32, F16, BF16, I8, I4, F64, PAIRED };
 enum Activation : int32_t { IDENTITY, GELU_TANH, GELU_ERF, SQUARED_RELU, SWIGLU };
 enum NormKind : int32_t { NO_NORM, LAYER_NORM, RMS_NORM };
 enum OpKind : int32_t {
@@ -23,8 +23,8 @@ enum OpKind : int32_t {
     SYNC
 };
 
-// Activations. A row is `width` values in padded runs of `run`; an I8 row ends with a RunInfo
-// for each run. Producers write the format that the consuming product reads.
+// Activations. A row is `width` values in padded runs of `run`; an I8 or PAIRED row ends with a
+// RunInfo for each run. Producers write the format that the consuming product reads.
 struct Buffer {
     char* data;
     int64_t stride;  // bytes
@@ -45,10 +45,10 @@ struct Source {
 struct Matrix {
     char* data;
     int32_t format, outputs, inputs;
-    int32_t run;    // inputs that are padded together and, when quantized, share a scale
-    int32_t chunk;  // if not 0, sums over this many inputs (whole runs) are added exactly
+    int32_t run;    // inputs that are padded together and, in a scaled format, share a scale
+    int32_t exact;  // the runs' sums are added exactly, so that ranks may divide them in any way
     int32_t gated;  // panels alternate between two matrices of `outputs` columns each
-    // Every PAD inputs are mixed by a Hadamard matrix before they are quantized, on both sides of
+    // Blocks of inputs are mixed by a Hadamard matrix before they are quantized, on both sides of
     // the product. That leaves the product as it is, and spreads an outlier over its neighbours.
     int32_t rotated;
 };

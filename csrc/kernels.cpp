@@ -14,10 +14,12 @@ namespace {
 #include "kernels/vector.h"
 #include "kernels/math.h"
 #include "kernels/formats.h"
+#include "kernels/fetch.h"
 #include "kernels/buffer.h"
 #include "kernels/pack.h"
 #include "kernels/linear.h"
 #include "kernels/rows.h"
+#include "kernels/kv.h"
 #include "kernels/attention.h"
 #include "kernels/distribution.h"
 #include "kernels/sample.h"
@@ -27,12 +29,10 @@ namespace {
 // clang-format on
 }  // namespace
 
-#define DEFINE_TABLE(isa)                                                                   \
-    extern const Kernels kernels_##isa = {#isa,         NR,        BFloat16::READS == BF16, \
-                                          matrix_bytes, pack,      lookup,                  \
-                                          linear,       reduce,    add_norm,                \
-                                          refine,       attention, sample,                  \
-                                          best,         logprobs,  read_memory,             \
-                                          do_arithmetic};
-#define EXPAND_AND_DEFINE(isa) DEFINE_TABLE(isa)
+#define DEFINE_TABLE(isa, paired) \
+    extern const Kernels kernels_##isa = {#isa, NR, BFloat16::READS == BF16, paired, matrix_bytes, pack, lookup, linear, reduce, add_norm, refine, attention, sample, best, logprobs, read_memory, do_arithmetic};
+#define EXPAND_AND_DEFINE(isa) DEFINE_TABLE(isa, false)
 EXPAND_AND_DEFINE(ISA)
+#if defined(__AVX512BF16__)
+DEFINE_TABLE(zen5, true)
+#endif

@@ -34,6 +34,9 @@ struct Tiling {
     const Tile* tiles;
     const Segment* segments;
     int32_t count, most_rows, longest;
+    int32_t most_pages;  // in one tile's segments
+    // Every row attends, and no tile reads a page that another's rows are written to.
+    bool independent;
 };
 
 // A checked plan; see gpt3dist/ops/plan.py.
@@ -46,6 +49,7 @@ struct Kernels {
     const char* name;
     int32_t panel_width;
     int32_t bf16_inputs;  // bf16 weights take bf16 activations
+    int32_t paired;       // fp32 weights are best kept in the PAIRED format
     int64_t (*matrix_bytes)(const Matrix&);
     void (*pack)(Pool*, const Matrix& target, const Source* parts, int count, const Matrix* packed,
                  const float* gain, const float* mean, float* mean_product);

@@ -2,7 +2,26 @@
 
 #include <algorithm>
 
-Tiling Tiler::build(const Step& step, const int32_t* rows, int count, int heads) {
+namespace {
+
+// Few enough that a tile's scores stay in a core's second-level cache, and that its tasks, one for
+// each KV head, keep every thread busy to the end.
+int rows_per_tile(int rows, int longest, const Attention& spec, int threads) {
+    constexpr int FEWEST_QUERIES = 9;
+    int heads = 1;
+    for (int kv = 0; kv < spec.kv_heads; kv++)
+        heads = std::max(heads, spec.first_head[kv + 1] - spec.first_head[kv]);
+    const int most = std::max(1, (longest > 2048 ? 24 : 48) / heads);
+    const auto uneven = [&](int tasks) { return tasks % threads && tasks < 8 * threads; };
+    const int fewest_tiles = (rows + most - 1) / most;
+    int tiles = fewest_tiles;
+    while (uneven(tiles * spec.kv_heads) && rows / (tiles + 1) * heads >= FEWEST_QUERIES) tiles++;
+    return tiles == fewest_tiles ? most : (rows + tiles - 1) / tiles;
+}
+
+}  // namespace
+
+Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Attention& spec, int threads) {
     pages_ = step.pages;
     rows_.resize(count);
     int longest = 0;
@@ -10,8 +29,8 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, int heads)
         rows_[i] = rows ? rows[i] : i;
         longest = std::max(longest, step.positions[rows_[i]] + 1);
     }
-    // A tile's scores should stay in a core's second-level cache.
-    const int most_rows = std::max(1, (longest > 2048 ? 24 : 48) / std::max(heads, 1));
+    const int most_rows = rows_per_tile(count, longest, spec, threads);
+    int most_pages = 0;
     tiles_.clear();
     segments_.clear();
     for (int first = 0, end; first < count; first = end) {
@@ -26,6 +45,10 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, int heads)
         }
         const int first_segment = int(segments_.size());
         split(0, int(sequences_.size()), 0);
+        int pages = 0;
+        for (auto s = segments_.begin() + first_segment; s < segments_.end(); s++)
+            pages += (s->end - 1) / PAGE_TOKENS + 1 - s->first_page;
+        most_pages = std::max(most_pages, pages);
         const bool related =
             first && pages_[step.tables[rows_[first - 1]]] == pages_[sequences_[0].table];
         const int first_relative = related ? tiles_.back().first_relative : int(tiles_.size());
@@ -34,7 +57,28 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, int heads)
         tiles_[first_relative].relatives++;
     }
     for (Tile& tile : tiles_) tile.relatives = tiles_[tile.first_relative].relatives;
-    return {tiles_.data(), segments_.data(), int(tiles_.size()), most_rows, longest};
+    return {tiles_.data(), segments_.data(), int(tiles_.size()), most_rows, longest, most_pages,
+            count == step.rows && independent(step)};
+}
+
+bool Tiler::independent(const Step& step) {
+    written_.clear();
+    for (int index = 0; index < int(tiles_.size()); index++)
+        for (int r = 0; r < tiles_[index].count; r++) {
+            const int row = tiles_[index].rows[r];
+            written_.emplace_back(pages_[step.tables[row] + step.positions[row] / PAGE_TOKENS], index);
+        }
+    std::sort(written_.begin(), written_.end());
+    // A tile reads the pages that it writes, so two writers of one page are found here too.
+    for (int index = 0; index < int(tiles_.size()); index++)
+        for (int s = tiles_[index].first_segment; s < tiles_[index].end_segment; s++)
+            for (int at = segments_[s].first_page; at * PAGE_TOKENS < segments_[s].end; at++) {
+                const int32_t page = pages_[segments_[s].table + at];
+                const auto found = std::lower_bound(written_.begin(), written_.end(), std::pair(page, 0));
+                if (found != written_.end() && found->first == page && found->second != index)
+                    return false;
+            }
+    return true;
 }
 
 int32_t Tiler::page_of(const Sequence& sequence, int page) const {

@@ -1,324 +1,302 @@
-// RoPE, the KV write and attention over pages.
+// Attention over pages.
 //
-// A head's keys in a page are weights whose columns are its 16 tokens; its values are weights
-// whose inputs are those tokens. A score is one chain over the head's channels, the softmax uses
-// the exact maximum, and an output is one chain over positions. Prefill, chunked prefill, decode
-// and beams therefore give the same bits.
+// A score is one chain over the head's channels, the softmax uses the exact maximum, and an output
+// is one chain over positions. Prefill, chunked prefill, decode and beams therefore give the same
+// bits.
 
-template <class F> struct Attender {
+// One tile and KV head. Query q is head q % group of the tile's row q / group.
+struct Work {
+    const Tile& tile;
+    const Segment *first, *end;
+    int kv, head, group, queries;
+    int first_page;  // that any query's window reaches
+    int shortest, longest;
+
+    Work(const Attention& spec, const Step& step, const Tiling& tiling, const Tile& tile, int kv)
+        : tile(tile),
+          first(tiling.segments + tile.first_segment),
+          end(tiling.segments + tile.end_segment),
+          kv(kv),
+          head(spec.first_head[kv]),
+          group(spec.first_head[kv + 1] - head),
+          queries(tile.count * group),
+          shortest(tiling.longest),
+          longest(0) {
+        for (int r = 0; r < tile.count; r++) {
+            const int length = step.positions[tile.rows[r]] + 1;
+            shortest = min(shortest, length), longest = max(longest, length);
+        }
+        first_page = spec.window ? max(0, shortest - spec.window) / PAGE_TOKENS : 0;
+    }
+
+    int start_of(const Segment& segment) const {
+        return max(first_page, segment.first_page) * PAGE_TOKENS;
+    }
+};
+
+// A thread's memory for one Work.
+struct Desk {
+    Range* ranges;     // what it fetches
+    int32_t* lengths;  // [queries]: positions that each sees
+    float* softmax;    // [queries]: the largest score, then the sum of the probabilities
+    float* head;       // room for two padded heads
+    char* queries;     // [queries, padded] in the input format
+    float* contexts;   // [queries, padded]
+    char* scores;      // [queries, positions] fp32, then probabilities in the input format
+    int64_t stride;    // of the scores
+    size_t bytes = 0;
+
+    Desk(char* memory, const Tiling& tiling, int most_queries, int padded)
+        : stride(4 * (round_up(tiling.longest, 2 * PAD) + PAD)) {  // odd in cache lines
+        const auto take = [&](auto*& part, size_t size) {
+            __builtin_memcpy(&part, &memory, sizeof memory);
+            size = round_up(size, 64), bytes += size;
+            if (memory) memory += size;
+        };
+        take(ranges, sizeof(Range) * (3 * tiling.most_pages + 5 * tiling.most_rows));
+        take(lengths, 4 * most_queries), take(softmax, 4 * most_queries), take(head, 8 * padded);
+        take(queries, 4 * most_queries * padded), take(contexts, 4 * most_queries * padded);
+        take(scores, most_queries * stride);
+    }
+};
+
+template <class F> struct Attender : Pages<F> {
+    using Pages<F>::op, Pages<F>::spec, Pages<F>::step, Pages<F>::size, Pages<F>::padded,
+        Pages<F>::heads, Pages<F>::half_bytes, Pages<F>::keys, Pages<F>::values, Pages<F>::heads_of;
     static constexpr int PAGE_VECTORS = PAGE_TOKENS / W;        // across a page's keys
     static constexpr int PAGE_STEPS = PAGE_TOKENS / F::INPUTS;  // down a page's values
-    static constexpr int INPUT_BYTES = 4 * F::PARTS / F::INPUTS;
-    const Op& op;
-    const Attention& spec;
-    const Step& step;
-    const int size = spec.head_size, padded = round_up(size, PAD),
-              heads = spec.first_head[spec.kv_heads];
-    const int64_t half_bytes = int64_t(padded) * PAGE_TOKENS * 4 / F::INPUTS;  // keys, or values
+    static constexpr int INPUT_BYTES = 4 * F::PARTS / F::INPUTS, STEPS = TURN_STEPS<F>;
+    // The Fetcher's unit of work is one weight times one query; a softmax counts as this many.
+    static constexpr int SOFTMAX_WORK = 16;
+    const Tiling& tiling;
 
-    char* keys(int page, int kv) const {
-        return spec.memory + page * spec.page_stride + kv * 2 * half_bytes;
-    }
-    char* values(int page, int kv) const { return keys(page, kv) + half_bytes; }
-
-    int page_of(int row) const {
-        return step.pages[step.tables[row] + step.positions[row] / PAGE_TOKENS];
+    // Related tiles take a head in turn, while its pages are in cache.
+    Work work_of(int task) const {
+        const Tile& near = tiling.tiles[task / spec.kv_heads];
+        const int place = task - near.first_relative * spec.kv_heads;
+        return {spec, step, tiling, tiling.tiles[near.first_relative + place % near.relatives],
+                place / near.relatives};
     }
 
-    void prefetch_head(int row, int head, int count = 1) const {
-        prefetch_bytes(row_of(op.in, row) + head * size, 4 * count * size);
-    }
-
-    void read_head(float* x, int row, int head) const {
-        write_floats<F32>(reinterpret_cast<char*>(x), 0, row_of(op.in, row) + head * size, size);
-    }
-
-    // x has room for two padded heads.
-    void read_rotated(float* x, int row, int head, const Norm& norm) const {
-        read_head(x, row, head);
-        if (norm.gain) normalize(x, size, norm);
-        if (!spec.rotation) return;
-        const int pairs = spec.pairs, gap = spec.interleaved ? 1 : pairs,
-                  stride = spec.interleaved ? 2 : 1;
-        const float *cos = spec.rotation + int64_t(step.positions[row]) * 2 * pairs,
-                    *sin = cos + pairs;
-        const auto turn = [&](auto zero, int i) LAMBDA {
-            using V = decltype(zero);
-            float *first = x + i * stride, *second = first + gap;
-            const V a = load<V>(first), b = load<V>(second), c = load<V>(cos + i),
-                    s = load<V>(sin + i);
-            store(first, a * c - b * s);
-            store(second, b * c + a * s);
-        };
-        int i = 0;
-        for (; !spec.interleaved && i + W <= pairs; i += W) turn(vf{}, i);
-        for (; i < pairs; i++) turn(0.f, i);
-    }
-
-    void write_kv(int row, int kv, float* x) const {
-        const int page = page_of(row), token = step.positions[row] % PAGE_TOKENS;
-        read_rotated(x, row, heads + kv, spec.key_norm);
-        char* column = keys(page, kv) + token * 4;
-        for (int i = 0; i < padded; i += W) {
-            const vf k = first_lanes(load(x + i), size - i);
-            char* to = column + i / F::INPUTS * 4 * PAGE_TOKENS;
-            if constexpr (F::INPUTS == 1) {
-                UNROLL for (int j = 0; j < W; j++) store(to + j * 4 * PAGE_TOKENS, k[j]);
-            } else if (spec.format == BF16) {
-                const vh halves = to_bf16(k);
-                UNROLL for (int j = 0; j < W / 2; j++)
-                    store(to + j * 4 * PAGE_TOKENS,
-                          load<uint32_t>(reinterpret_cast<const char*>(&halves) + 4 * j));
-            } else {
-                const vh halves = to_f16(k);
-                UNROLL for (int j = 0; j < W; j++)
-                    store(to - token % W * 2 + j / 2 * 4 * PAGE_TOKENS + j % 2 * 2 * W, halves[j]);
+    // Lists the keys, or the values, of a Work's pages from the `skip`th to the `stop`th.
+    Range* list_pages(Range* to, const Work& work, int64_t offset, int skip, int stop) const {
+        int index = 0;
+        for (const Segment* s = work.first; s < work.end; s++)
+            for (int at = work.start_of(*s); at < s->end && index < stop; at += PAGE_TOKENS) {
+                const char* start = keys(step.pages[s->table + at / PAGE_TOKENS], work.kv) + offset;
+                if (index++ >= skip) *to++ = {start, start + half_bytes};
             }
+        return to;
+    }
+
+    // What `work` will read, in order, and what the next one starts with.
+    Fetcher plan_fetching(const Desk& desk, const Work& work, const Work& next) const {
+        const int lead = ceil_div(KNOB("LEAD", 12) << 10, half_bytes), all = tiling.most_pages;
+        Range* to = desk.ranges;
+        for (int r = 0; r < work.tile.count && tiling.independent; r++) {
+            const int row = work.tile.rows[r];
+            const char* line = this->value_line(row, work.kv);
+            *to++ = heads_of(row, heads + work.kv);
+            *to++ = heads_of(row, heads + spec.kv_heads + work.kv);
+            *to++ = {line, line + 4 * padded};
         }
-        read_head(x, row, heads + spec.kv_heads + kv);
-        char* line = values(page, kv) + token / F::INPUTS * 4 * padded;
-        for (int i = 0; i < padded; i += W) F::put(line + 4 * i, token % F::INPUTS, load(x + i));
+        to = list_pages(to, work, 0, lead, all);
+        to = list_pages(to, work, half_bytes, 0, all);
+        for (int r = 0; r < next.tile.count; r++)
+            *to++ = heads_of(next.tile.rows[r], next.head, next.group);
+        to = list_pages(to, next, 0, 0, lead);
+        int64_t positions = 0;
+        for (int q = 0; q < work.queries; q++)
+            positions += desk.lengths[q] - work.first_page * PAGE_TOKENS;
+        return {desk.ranges, to, positions * (2 * padded + SOFTMAX_WORK)};
     }
-
-    void write(Pool* pool) const {
-        parallel(pool, spec.kv_heads * step.copy_count, 0, [&](int64_t task, char*) {
-            const int32_t *copy = step.copies + task % step.copy_count * 2,
-                          kv = task / step.copy_count;
-            __builtin_memcpy(keys(copy[1], kv), keys(copy[0], kv), 2 * half_bytes);
-        });
-        // Tokens of a page share cache lines and lanes, so one task writes them all.
-        const auto boundary = [&](int64_t block) {
-            int row = min<int64_t>(step.rows, block * PAGE_TOKENS);
-            while (row && row < step.rows && step.tables[row] == step.tables[row - 1] &&
-                   step.positions[row] % PAGE_TOKENS)
-                row++;
-            return row;
-        };
-        const int64_t blocks = ceil_div(step.rows, PAGE_TOKENS);
-        parallel(pool, spec.kv_heads * blocks, 8 * padded, [&](int64_t task, char* scratch) {
-            const int block = task / spec.kv_heads, kv = task % spec.kv_heads,
-                      end = boundary(block + 1);
-            const int first = boundary(block);
-            if (first < end)
-                prefetch_bytes<true>(keys(page_of(first), kv + 1),
-                                     2 * half_bytes);  // for the next task
-            for (int row = first; row < end; row++) {
-                if (row + 2 < end && step.tables[row + 2] != step.tables[row + 1])
-                    prefetch_bytes<true>(keys(page_of(row + 2), kv), half_bytes);
-                prefetch_head(row, heads + kv + 1),
-                    prefetch_head(row, heads + spec.kv_heads + kv + 1);
-                write_kv(row, kv, reinterpret_cast<float*>(scratch));
-            }
-        });
-    }
-
-    // One tile and KV head. Query q is head q % group of the tile's row q / group.
-    struct Work {
-        int kv, group;
-        const int32_t* lengths;  // positions that each query sees
-        char* queries;           // [queries, padded] in the input format
-        float* contexts;         // [queries, padded]
-        char* scores;    // [queries, positions] fp32, then probabilities in the input format
-        int64_t stride;  // of the scores
-        // If a head's pages fit the cache, its values are fetched while its keys are in use, and
-        // the next head's keys while its values are. Otherwise each is fetched a few pages ahead.
-        bool fits_cache;
-    };
 
     // Calls body(Constant<rows>, first query, end position) for even runs of a segment's queries.
     template <class Body>
-    INLINE void for_queries(const Work& work, const Segment& segment, Body body) const {
+    INLINE void for_queries(const Desk& desk, const Work& work, const Segment& segment,
+                            Body body) const {
         const int end = segment.end_query * work.group;
         int first = segment.first_query * work.group;
         for (int left = ceil_div(end - first, MR); left; left--) {
-            const int count = left == 1 ? end - first : ceil_div(end - first, left);
+            const int count = left == 1 ? end - first : (end - first + left - 1) / left;
             int longest = 0;
-            for (int q = first; q < first + count; q++) longest = max(longest, work.lengths[q]);
+            for (int q = first; q < first + count; q++) longest = max(longest, desk.lengths[q]);
             with_count<MR>(count,
                            [&](auto rows) LAMBDA { body(rows, first, min(longest, segment.end)); });
             first += count;
         }
     }
 
-    // Scores against VECTORS * W positions. `later` is prefetched, a line of each vector a step.
+    // Scores against the VECTORS * W positions whose keys are at `from`.
     template <int ROWS, int VECTORS>
-    __attribute__((noinline)) void score(const Work& work, int query, int position,
-                                         const char* const* from, const char* const* later) const {
+    __attribute__((noinline)) void score(const Desk& desk, Fetcher& fetcher, int query,
+                                         int position, const char* const* from) const {
         vf sums[ROWS][VECTORS] = {};
         const char* at[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) at[v] = from[v];
-        const int64_t stride = padded * INPUT_BYTES, to_values = work.fits_cache ? half_bytes : 0;
-        multiply_add<F>(
-            sums, work.queries + query * stride, stride, padded / F::INPUTS,
-            [&](int64_t i, int v) LAMBDA { return at[v] + i * 4 * PAGE_TOKENS; },
-            [&](int64_t i) LAMBDA {
-                if (!later) return;
-                UNROLL for (int v = 0; v < VECTORS; v += PAGE_VECTORS) {
-                    __builtin_prefetch(at[v] + to_values + i * 4 * PAGE_TOKENS, 0, 2);
-                    __builtin_prefetch(later[v] + i * 4 * PAGE_TOKENS, 0, 2);
-                }
+        const int64_t stride = padded * INPUT_BYTES, end = half_bytes;
+        const char* queries = desk.queries + query * stride;
+        for (int64_t done = 0; done < end; done += STEPS * 4 * PAGE_TOKENS) {
+            fetcher.advance(ROWS * VECTORS * W * STEPS * F::INPUTS);
+            multiply_add<F>(sums, queries, stride, Constant<STEPS>{}, [&](int i, int v) LAMBDA {
+                return at[v] + done + i * 4 * PAGE_TOKENS;
             });
-        char* to = work.scores + query * work.stride + 4 * position;
-        const int64_t to_stride = work.stride;
+            queries += STEPS * 4 * F::PARTS;
+        }
+        char* to = desk.scores + query * desk.stride + 4 * position;
+        const int64_t to_stride = desk.stride;
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
             store(to + r * to_stride + v * 4 * W, sums[r][v]);
     }
 
-    void score_segment(const Work& work, const Segment& segment, int first_page) const {
-        const int32_t* table = step.pages + segment.table;
-        const int last_page = (segment.end - 1) / PAGE_TOKENS;
-        for (int position = first_page * PAGE_TOKENS; position < segment.end; position += NR) {
-            const char* from[2 * NV];  // these positions, and the next
-            for (int v = 0; v < 2 * NV; v++)
-                from[v] = keys(table[min(last_page, position / PAGE_TOKENS + v / PAGE_VECTORS)],
-                               work.kv) +
-                          v % PAGE_VECTORS * 4 * W;
-            const char* const* later = from + NV;
-            for_queries(work, segment, [&](auto rows, int query, int end) LAMBDA {
-                if (position >= end) return;
-                with_count<NV>(ceil_div(end - position, W), [&](auto vectors) LAMBDA {
-                    score<rows.value, vectors.value>(work, query, position, from, later);
+    void score_all(const Desk& desk, const Work& work, Fetcher& fetcher) const {
+        bool written = !tiling.independent;
+        for (const Segment* s = work.first; s < work.end; s++) {
+            const int32_t* table = step.pages + s->table;
+            const int last_page = (s->end - 1) / PAGE_TOKENS;
+            for (int position = work.start_of(*s); position < s->end; position += NR) {
+                // As late as possible, so that their pages have arrived.
+                if (!written && min(position + NR, s->end) >= work.shortest) {
+                    for (int r = 0; r < work.tile.count; r++)
+                        this->write_kv(work.tile.rows[r], work.kv, desk.head);
+                    written = true;
+                }
+                const char* from[NV];
+                for (int v = 0; v < NV; v++) {
+                    const int page = min(last_page, position / PAGE_TOKENS + v / PAGE_VECTORS);
+                    from[v] = keys(table[page], work.kv) + v % PAGE_VECTORS * 4 * W;
+                }
+                for_queries(desk, work, *s, [&](auto rows, int query, int end) LAMBDA {
+                    if (position >= end) return;
+                    with_count<NV>(ceil_div(end - position, W), [&](auto vectors) LAMBDA {
+                        score<rows.value, vectors.value>(desk, fetcher, query, position, from);
+                    });
                 });
-                later = nullptr;
-            });
+            }
         }
     }
 
-    // Turns scores [first, end) into unnormalized probabilities, zero outside [from, to).
-    INLINE float softmax(char* row, int first, int from, int to, int end) const {
-        float* scores = reinterpret_cast<float*>(row);
-        for (int i = first; i < from; i++) scores[i] = -INF;
-        const int last = (to - 1) / W * W;
-        vf most = first_lanes(load(scores + last), to - last, -INF), other = most, sum{};
-        store(scores + last, most);
-        int i = first;
-        for (; i + W < last; i += 2 * W)
-            most = larger(most, load(scores + i)), other = larger(other, load(scores + i + W));
-        const float top = lane_max(larger(larger(most, other), load(scores + i))),
-                    scale = spec.scale * LOG2_E;
-        for (i = first; i < to; i += W) {
-            const vf p = exp2<F::READS == BF16>((load(scores + i) - top) * scale);
-            sum += p;
-            write_vector<F::READS>(row, i, p);
+    // Turns the scores into unnormalized probabilities, zero where a query does not look. All the
+    // maxima come first, so that no query waits for its own.
+    void softmax_all(const Desk& desk, const Work& work, Fetcher& fetcher) const {
+        const int first = work.first_page * PAGE_TOKENS;
+        for (int q = 0; q < work.queries; q++) {
+            float* scores = reinterpret_cast<float*>(desk.scores + q * desk.stride);
+            const int length = desk.lengths[q], last = (length - 1) / W * W;
+            if (spec.window)
+                for (int i = first; i < length - spec.window; i++) scores[i] = -INF;
+            vf most = first_lanes(load(scores + last), length - last, -INF), other = most;
+            store(scores + last, most);
+            int i = first;
+            for (; i + W < last; i += 2 * W)
+                most = larger(most, load(scores + i)), other = larger(other, load(scores + i + W));
+            desk.softmax[q] = lane_max(larger(larger(most, other), load(scores + i)));
         }
-        for (; i < end; i += W) write_vector<F::READS>(row, i, vf{});
-        return lane_sum(sum);
+        const float scale = spec.scale * LOG2_E;
+        for (int q = 0; q < work.queries; q++) {
+            char* row = desk.scores + q * desk.stride;
+            const int length = desk.lengths[q], end = work.longest;
+            const float top = desk.softmax[q];
+            fetcher.advance((length - first) * SOFTMAX_WORK);
+            vf sum{};
+            int i = first;
+            for (; i < length; i += W) {
+                const vf p = exp2<F::READS == BF16>((load(row + 4 * i) - top) * scale);
+                sum += p;
+                write_vector<F::READS>(row, i, p);
+            }
+            for (; i < end; i += W) write_vector<F::READS>(row, i, vf{});
+            desk.softmax[q] = lane_sum(sum);
+        }
     }
 
     // Continues channels [channel, channel + VECTORS * W) over positions [first, end).
     template <int ROWS, int VECTORS>
-    __attribute__((noinline)) void weigh(const Work& work, int query, int channel,
-                                         const Segment& segment, int first, int end) const {
-        const int32_t* table = step.pages + segment.table;
-        const bool prefetch = query == segment.first_query * work.group;
-        const int64_t line = padded, stride = work.stride;
-        float* contexts = work.contexts + query * line + channel;
+    __attribute__((noinline)) void weigh(const Desk& desk, Fetcher& fetcher, int query, int channel,
+                                         const int32_t* table, int kv, int first, int end) const {
+        const int64_t line = padded, stride = desk.stride;
+        float* contexts = desk.contexts + query * line + channel;
         vf sums[ROWS][VECTORS];
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
             load(contexts + r * line + v * W);
-        for (int position = first; position < end; position += PAGE_TOKENS) {
-            const char* from = values(table[position / PAGE_TOKENS], work.kv) + 4 * channel;
-            const char* later =
-                work.fits_cache
-                    ? from + half_bytes
-                    : values(table[min(position + 4 * PAGE_TOKENS, segment.end - 1) / PAGE_TOKENS],
-                             work.kv) +
-                          4 * channel;
-            multiply_add<F>(
-                sums, work.scores + query * stride + position * INPUT_BYTES, stride,
-                min<int>(PAGE_STEPS, ceil_div(end - position, F::INPUTS)),
-                [&](int64_t i, int v) LAMBDA { return from + (i * line + v * W) * 4; },
-                [&](int64_t i) LAMBDA {
-                    if (!prefetch) return;
-                    UNROLL for (int at = 0; at < VECTORS * W; at += 16)
-                        __builtin_prefetch(later + (i * line + at) * 4, 0, 2);
+        const char *page_zero = values(0, kv) + 4 * channel,
+                   *weights = desk.scores + query * stride + first * INPUT_BYTES;
+        table += first / PAGE_TOKENS;
+        for (int left = ceil_div(end - first, F::INPUTS); left > 0; left -= PAGE_STEPS) {
+            const char* from = page_zero + *table++ * spec.page_stride;
+            const auto add = [&](auto steps) LAMBDA {
+                fetcher.advance(ROWS * VECTORS * W * steps * F::INPUTS);
+                multiply_add<F>(sums, weights, stride, steps, [&](int64_t i, int v) LAMBDA {
+                    return from + (i * line + v * W) * 4;
                 });
+                from += steps * line * 4, weights += steps * 4 * F::PARTS;
+            };
+            int steps = min(PAGE_STEPS, left);
+            for (; steps >= STEPS; steps -= STEPS) add(Constant<STEPS>{});
+            for (; steps; steps--) add(Constant<1>{});
         }
+        hide(contexts);
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
             store(contexts + r * line + v * W, sums[r][v]);
     }
 
-    void weigh_segment(const Work& work, const Segment& segment, int first_page) const {
+    void weigh_all(const Desk& desk, const Work& work, Fetcher& fetcher) const {
         constexpr int BLOCK = 8 * PAGE_TOKENS;  // these values stay in the first-level cache
-        for (int position = first_page * PAGE_TOKENS; position < segment.end; position += BLOCK)
-            for_queries(work, segment, [&](auto rows, int query, int end) LAMBDA {
-                for (int channel = 0; channel < padded && position < end; channel += NR)
-                    with_count<NV>((padded - channel) / W, [&](auto vectors) LAMBDA {
-                        weigh<rows.value, vectors.value>(work, query, channel, segment, position,
-                                                         min(end, position + BLOCK));
-                    });
-            });
+        __builtin_memset(desk.contexts, 0, 4 * work.queries * padded);
+        for (const Segment* s = work.first; s < work.end; s++)
+            for (int position = work.start_of(*s); position < s->end; position += BLOCK)
+                for_queries(desk, work, *s, [&](auto rows, int query, int end) LAMBDA {
+                    for (int channel = 0; channel < padded && position < end; channel += NR)
+                        with_count<NV>((padded - channel) / W, [&](auto vectors) LAMBDA {
+                            weigh<rows.value, vectors.value>(desk, fetcher, query, channel,
+                                                             step.pages + s->table, work.kv,
+                                                             position, min(end, position + BLOCK));
+                        });
+                });
     }
 
-    void attend(Pool* pool, const Tiling& tiling) const {
+    void attend(const Desk& desk, const Work& work, const Work& next) const {
+        const Tile& tile = work.tile;
+        for (int r = 0; r < tile.count; r++)
+            prefetch_bytes(heads_of(tile.rows[r], work.head).start, 4 * work.group * size);
+        for (int r = 0, q = 0; r < tile.count; r++)
+            for (int member = 0; member < work.group; member++, q++) {
+                desk.lengths[q] = step.positions[tile.rows[r]] + 1;
+                this->read_rotated(desk.head, tile.rows[r], work.head + member, spec.query_norm);
+                write_floats<F::READS>(desk.queries, q * padded, desk.head, size);
+            }
+        Fetcher fetcher = plan_fetching(desk, work, next);
+        score_all(desk, work, fetcher);
+        softmax_all(desk, work, fetcher);
+        const RowWriter all(op.out, work.head * size, work.group * size);
+        for (int r = 0; r < tile.count; r++) all.prepare(tile.first + r);
+        weigh_all(desk, work, fetcher);
+        for (int member = 0; member < work.group; member++) {
+            const RowWriter write(op.out, (work.head + member) * size, size);
+            for (int r = 0, q = member; r < tile.count; r++, q += work.group) {
+                float* context = desk.contexts + q * padded;
+                const float inverse = 1 / desk.softmax[q];
+                for (int i = 0; i < padded; i += W) store(context + i, load(context + i) * inverse);
+                write(tile.first + r, context);
+            }
+        }
+    }
+
+    void run(Pool* pool) const {
+        this->copy(pool);
+        if (!tiling.independent) this->write_all(pool);
         int most = 0;
         for (int kv = 0; kv < spec.kv_heads; kv++)
             most = max(most, tiling.most_rows * (spec.first_head[kv + 1] - spec.first_head[kv]));
-        most = round_up(most, PAD);
-        const int64_t stride = 4 * (round_up(tiling.longest, 2 * PAD) + PAD);  // odd in cache lines
-        const size_t scratch_bytes = most * (stride + 8 * padded + 8) + 8 * padded;
-        parallel(pool, int64_t(spec.kv_heads) * tiling.count, scratch_bytes,
-                 [&](int64_t task, char* scratch) {
-                     // Related tiles take a head in turn, while its pages are in cache.
-                     const Tile& near = tiling.tiles[task / spec.kv_heads];
-                     const int place = task - int64_t(near.first_relative) * spec.kv_heads;
-                     const Tile& tile = tiling.tiles[near.first_relative + place % near.relatives];
-                     const int kv = place / near.relatives, head = spec.first_head[kv];
-                     const int group = spec.first_head[kv + 1] - head, count = tile.count * group;
-                     float *x = reinterpret_cast<float*>(scratch), *sums = x + 2 * padded,
-                           *contexts = sums + 2 * most;
-                     int32_t* lengths = reinterpret_cast<int32_t*>(sums + most);
-                     char* queries = reinterpret_cast<char*>(contexts + most * padded);
-                     const auto oldest = [&](int length) {
-                         return spec.window ? max(0, length - spec.window) : 0;
-                     };
-
-                     const RowWriter all(op.out, head * size, group * size);
-                     for (int r = 0; r < tile.count; r++)
-                         prefetch_head(tile.rows[r], head, near.relatives == 1 ? 2 * group : group);
-                     int shortest = tiling.longest, longest = 0;
-                     for (int r = 0, q = 0; r < tile.count; r++)
-                         for (int member = 0; member < group; member++, q++) {
-                             lengths[q] = step.positions[tile.rows[r]] + 1;
-                             shortest = min(shortest, lengths[q]),
-                             longest = max(longest, lengths[q]);
-                             read_rotated(x, tile.rows[r], head + member, spec.query_norm);
-                             write_floats<F::READS>(queries, q * padded, x, size);
-                         }
-                     const Work work{kv,       group,
-                                     lengths,  queries,
-                                     contexts, queries + 4 * most * padded,
-                                     stride,   longest / PAGE_TOKENS * half_bytes <= 256 << 10};
-                     const int first_page = oldest(shortest) / PAGE_TOKENS;
-                     const Segment *first = tiling.segments + tile.first_segment,
-                                   *end = tiling.segments + tile.end_segment;
-                     for (const Segment* s = first; s < end; s++)
-                         score_segment(work, *s, max(first_page, s->first_page));
-                     for (int q = 0; q < count; q++)
-                         sums[q] = softmax(work.scores + q * stride, first_page * PAGE_TOKENS,
-                                           oldest(lengths[q]), lengths[q], longest);
-                     for (int r = 0; r < tile.count; r++) all.prepare(tile.first + r);
-                     __builtin_memset(contexts, 0, 4 * count * padded);
-                     for (const Segment* s = first; s < end; s++)
-                         weigh_segment(work, *s, max(first_page, s->first_page));
-                     for (int member = 0; member < group; member++) {
-                         const RowWriter write(op.out, (head + member) * size, size);
-                         for (int r = 0, q = member; r < tile.count; r++, q += group) {
-                             float* context = contexts + q * padded;
-                             const float inverse = 1 / sums[q];
-                             for (int i = 0; i < padded; i += W)
-                                 store(context + i, load(context + i) * inverse);
-                             write(tile.first + r, context);
-                         }
-                     }
-                 });
+        const int tasks = spec.kv_heads * tiling.count;
+        parallel(pool, tasks, Desk(nullptr, tiling, most, padded).bytes, [&](int task, char* scratch) {
+            attend(Desk(scratch, tiling, most, padded), work_of(task), work_of(min(task + 1, tasks - 1)));
+        });
     }
 };
 
 void attention(Pool* pool, const Op& op, const Step& step, const Tiling& tiling) {
     with_float_format(op.attention.format, [&](auto f) {
-        const Attender<decltype(f)> attender{op, op.attention, step};
-        attender.write(pool);
-        attender.attend(pool, tiling);
+        Attender<decltype(f)>{{op, op.attention, step}, tiling}.run(pool);
     });
 }

@@ -1,14 +1,10 @@
 // Writing activations in the format that their consumer reads.
 
 INLINE int element_bytes(int format) {
-    return format == F64 ? 8 : format == F32 ? 4 : format == I8 ? 1 : 2;
+    return format == F64 ? 8 : format == F32 || format == PAIRED ? 4 : format == I8 ? 1 : 2;
 }
 
-// Activations were often last touched by another core, and are slow to arrive unless asked for.
-template <bool WRITE = false> INLINE void prefetch_bytes(const void* start, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += 64)
-        __builtin_prefetch(static_cast<const char*>(start) + at, WRITE);
-}
+INLINE bool is_scaled(int format) { return format == I8 || format == PAIRED; }
 
 template <class T = float> INLINE T* row_of(const Buffer& buffer, int64_t row) {
     return reinterpret_cast<T*>(buffer.data + row * buffer.stride);
@@ -33,15 +29,15 @@ INLINE RunInfo quantize_run(char* to, float* x, int count, bool rotated) {
     const int padded = round_up(count, PAD);
     for (int i = count; i < padded; i++) x[i] = 0;
     vi most{}, sum{};
-    for (int i = 0; i < padded; i += PAD) {
-        vf block[PAD / W];
-        UNROLL for (int v = 0; v < PAD / W; v++) block[v] = load(x + i + v * W);
+    for_blocks(padded, [&](auto n, int i) LAMBDA {
+        vf block[n.value / W];
+        UNROLL for (int v = 0; v < n.value / W; v++) block[v] = load(x + i + v * W);
         if (rotated) rotate_lanes(block);
-        UNROLL for (int v = 0; v < PAD / W; v++) {
+        UNROLL for (int v = 0; v < n.value / W; v++) {
             store(x + i + v * W, block[v]);
             most = max(most, size_bits(block[v]));
         }
-    }
+    });
     const float scale = vf(splat(lane_max(most)))[0] / 127, inverse = 1 / max(scale, 1e-30f);
     for (int i = 0; i < padded; i += W) {
         const vi levels = nearest_int(load(x + i) * inverse);
@@ -52,7 +48,22 @@ INLINE RunInfo quantize_run(char* to, float* x, int count, bool rotated) {
     return {scale, scale * int32_t(total), int32_t(-total * Int8::BIAS)};
 }
 
-// Writes columns [first, first + count) of any row. Int8 rows take whole runs.
+INLINE RunInfo pair_run(char* to, float* x, int count) {
+    const int padded = round_up(count, PAD);
+    for (int i = count; i < padded; i++) x[i] = 0;
+    vi most{};
+    for (int i = 0; i < padded; i += W) most = max(most, size_bits(load(x + i)));
+    const vf scale = Paired::scale_of(splat(lane_max(most))), inverse = Paired::inverse_of(scale);
+    vf products{};
+    for (int i = 0; i < padded; i += W) {
+        const vf y = load(x + i) * inverse;
+        store(to + 4 * i, y);
+        products = fma(y, pick(y, y, lanes() ^ 1), products);
+    }
+    return {scale[0], lane_sum(lanes() % Paired::GROUP == 0 ? products : vf{}), 0};
+}
+
+// Writes columns [first, first + count) of any row. Scaled rows take whole runs.
 struct RowWriter {
     const Buffer buffer;
     const Runs runs;
@@ -64,20 +75,20 @@ struct RowWriter {
           first(first),
           count(count),
           first_run(first / runs.run),
-          infos(runs.padded_width()) {}
+          infos(runs.padded_width() * element_bytes(buffer.format)) {}
 
     INLINE void prepare(int row) const {
         const int size = element_bytes(buffer.format);
         prefetch_bytes<true>(row_of<char>(buffer, row) + first * size, count * size);
-        if (buffer.format == I8)
+        if (is_scaled(buffer.format))
             prefetch_bytes<true>(row_of<char>(buffer, row) + infos + first_run * sizeof(RunInfo),
                                  1);
     }
 
-    // x is padded to PAD, and is overwritten if the row is int8.
+    // x is padded to PAD, and is overwritten if the row is scaled.
     INLINE void operator()(int row, float* x) const {
         char* to = row_of<char>(buffer, row);
-        const bool gapless = buffer.format != I8 && runs.padded == runs.run;
+        const bool gapless = !is_scaled(buffer.format) && runs.padded == runs.run;
         for (int run = first_run, done = 0; done < count; run++) {
             const int at = gapless ? first : run * runs.padded;
             const int length = gapless ? count : runs.length(run);
@@ -85,7 +96,9 @@ struct RowWriter {
             else if (buffer.format == BF16) write_floats<BF16>(to, at, x + done, length);
             else
                 store(to + infos + run * sizeof(RunInfo),
-                      quantize_run(to + at, x + done, length, buffer.rotated));
+                      HAS_PAIRED && buffer.format == PAIRED
+                          ? pair_run(to + 4 * at, x + done, length)
+                          : quantize_run(to + at, x + done, length, buffer.rotated));
             done += length;
         }
     }

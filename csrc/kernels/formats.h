@@ -5,14 +5,29 @@
 // activations. An output is one chain of multiply-adds in input order, so the tile shape, the
 // number of rows and the threads change speed but never bits.
 
+// Follows the values of a row of activations in a scaled format, one for each run.
+struct RunInfo {
+    float scale, sum;  // of the dequantized values, or of the products within pairs
+    int32_t offset;    // cancels Int8::BIAS
+};
+
 struct FloatFormat {
     using Sum = vf;
-    static constexpr bool QUANTIZED = false;
+    static constexpr int TRAILER = 0;  // steps after each run, which hold the columns' scales
     static constexpr int ROWS = MR;
     static constexpr Format READS = F32;  // of the activations
     static INLINE vf add(vf sum, vi weights, vi inputs) {
+#if X86_512
+        // As assembly because GCC would shuffle the sums between registers.
+        asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+        return sum;
+#else
         return fma(vf(weights), vf(inputs), sum);
+#endif
     }
+    static INLINE vf start(const RunInfo&) { return vf{}; }
+    // A run's true sum, times a power of two.
+    static INLINE vf finish(vf sum, const vf*, const RunInfo&, float times) { return sum * times; }
 };
 
 struct Float32 : FloatFormat {
@@ -85,16 +100,9 @@ template <bool SMALL> INLINE vi add_byte_products(vi sum, vi weights, vi inputs)
 #endif
 }
 
-// Follows the values of an int8 row of activations, one for each run.
-struct RunInfo {
-    float scale, sum;  // sum of the dequantized values
-    int32_t offset;    // cancels Int8::BIAS
-};
-
-// A quantized run ends with one more step, which holds each column's scale.
 struct IntFormat {
     using Sum = vi;
-    static constexpr bool QUANTIZED = true;
+    static constexpr int TRAILER = 1;
     static constexpr Format READS = I8;
     static constexpr int ROWS = W == 8 ? 4 : MR;  // AVX2 needs registers for intermediate values
 };
@@ -105,8 +113,8 @@ struct Int8 : IntFormat {
     static INLINE vi weights(const char* at, int) { return load<vi>(at); }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<false>(sum, w, x); }
     static INLINE vi start(const RunInfo& run) { return BIAS ? splat(run.offset) : vi{}; }
-    static INLINE vf finish(vf total, vi sum, vf scales, const RunInfo& run) {
-        return fma(to_float(sum), scales * run.scale, total);
+    static INLINE vf finish(vi sum, const vf* trailer, const RunInfo& run, float times) {
+        return to_float(sum) * (trailer[0] * times * run.scale);
     }
     static INLINE vf get(const char* at, int input, vf scales) {
         return to_float(vi((load<vu>(at) ^ BIAS * 0x01010101u) << (24 - 8 * input)) >> 24) * scales;
@@ -122,11 +130,32 @@ struct Int4 : IntFormat {
     }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<true>(sum, w, x); }
     static INLINE vi start(const RunInfo&) { return vi{}; }
-    static INLINE vf finish(vf total, vi sum, vf scales, const RunInfo& run) {
-        total = fma(vf(vu(scales) & 0xffff0000u), splat(run.sum), total);
-        return fma(to_float(sum), vf(vu(scales) << 16) * run.scale, total);
+    static INLINE vf finish(vi sum, const vf* trailer, const RunInfo& run, float times) {
+        const vf floor = vf(vu(trailer[0]) & 0xffff0000u) * run.sum;
+        return fma(to_float(sum), vf(vu(trailer[0]) << 16) * run.scale, floor) * times;
     }
 };
+
+// fp32 for processors whose adders would idle beside their multipliers. Winograd's identity
+//     x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
+// takes two inputs with one multiplication, since the last two terms are summed beforehand, once
+// for a row and once for a column. The first two of every four inputs are such a pair.
+// Adding x to w is accurate only if they are alike in size, so each run of both is divided by a
+// power of two near its largest value. The trailer holds that, then the sum of w0 w1.
+struct Paired : FloatFormat {
+    static constexpr int INPUTS = 1, PARTS = 1, TRAILER = 2, GROUP = 4;
+    static constexpr int ROWS = 5;  // a pair keeps twice the weights in registers
+    static constexpr Format READS = PAIRED;
+    static INLINE vi weights(const char* at, int) { return load<vi>(at); }
+    static INLINE vf start(const RunInfo& run) { return splat(-run.sum); }
+    static INLINE vf finish(vf sum, const vf* trailer, const RunInfo& run, float times) {
+        return (sum - trailer[1]) * (trailer[0] * times * run.scale);
+    }
+    static INLINE vf get(const char* at, int, vf scales) { return load(at) * scales; }
+    static INLINE vf scale_of(vi size_bits) { return vf(size_bits & 0x7f800000); }
+    static INLINE vf inverse_of(vf scale) { return 1.f / larger(scale, splat(0x1p-126f)); }
+};
+constexpr bool HAS_PAIRED = BFloat16::READS == BF16;  // only the build that Zen 5 runs needs it
 
 template <class Body> INLINE void with_float_format(int format, Body body) {
     if (format == F32) body(Float32{});
@@ -138,9 +167,9 @@ template <class Body> INLINE void with_format(int format, Body body) {
     with_float_format(format, body);
     if (format == I8) body(Int8{});
     if (format == I4) body(Int4{});
+    if constexpr (HAS_PAIRED)
+        if (format == PAIRED) body(Paired{});
 }
-
-template <int N> struct Constant { static constexpr int value = N; };
 
 // Calls body(Constant<count>) for a count from 1 to MOST.
 template <int MOST, class Body> INLINE void with_count(int count, Body body) {
@@ -149,13 +178,28 @@ template <int MOST, class Body> INLINE void with_count(int count, Body body) {
     body(Constant<MOST>{});
 }
 
-// Continues a tile's chains for `steps` steps. weights_at(step, v) locates vector v of a step;
-// each_step(step) is for prefetching.
-template <class F, int ROWS, int VECTORS, class Locate, class EachStep>
+// Continues a tile's chains for STEPS steps. weights_at(step, v) locates vector v of a step.
+template <class F, int ROWS, int VECTORS, int STEPS, class Locate>
 INLINE void multiply_add(typename F::Sum (&sums)[ROWS][VECTORS], const char* rows, int64_t stride,
-                         int steps, Locate weights_at, EachStep each_step) {
-    for (int step = 0; step < steps; step++) {
-        each_step(step);
+                         Constant<STEPS>, Locate weights_at) {
+    constexpr bool PAIR = F::READS == PAIRED;
+    if constexpr (PAIR) {
+        static_assert(STEPS == F::GROUP);
+        vf first[VECTORS], second[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            first[v] = load(weights_at(0, v)), second[v] = load(weights_at(1, v));
+            // Otherwise GCC loads them again for each row.
+            asm("" : "+" VECTOR_REGISTER(first[v]), "+" VECTOR_REGISTER(second[v]));
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            const vf x0 = splat(load<float>(rows + r * stride)),
+                     x1 = splat(load<float>(rows + r * stride + 4));
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
+                F::add(sums[r][v], vi(x0 + second[v]), vi(x1 + first[v]));
+        }
+        rows += 8;
+    }
+    UNROLL for (int step = PAIR ? 2 : 0; step < STEPS; step++)
         UNROLL for (int part = 0; part < F::PARTS; part++, rows += 4) {
             vi weights[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) weights[v] =
@@ -166,7 +210,6 @@ INLINE void multiply_add(typename F::Sum (&sums)[ROWS][VECTORS], const char* row
                     F::add(sums[r][v], weights[v], inputs);
             }
         }
-    }
 }
 
 // How `width` values fall into padded runs.
@@ -189,8 +232,8 @@ template <class F> struct Panels {
     explicit Panels(const Matrix& matrix)
         : runs(matrix.inputs, matrix.run),
           count(ceil_div(matrix.outputs, NR) * (matrix.gated ? 2 : 1)),
-          run_bytes((runs.padded / F::INPUTS + F::QUANTIZED) * STEP_BYTES),
-          bytes(int64_t(runs.padded_width() / F::INPUTS + runs.count * F::QUANTIZED) * STEP_BYTES) {
+          run_bytes((runs.padded / F::INPUTS + F::TRAILER) * STEP_BYTES),
+          bytes(int64_t(runs.padded_width() / F::INPUTS + runs.count * F::TRAILER) * STEP_BYTES) {
     }
     int steps(int run) const { return runs.padded_length(run) / F::INPUTS; }
 };

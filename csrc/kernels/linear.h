@@ -1,93 +1,75 @@
 // Products of a few or many rows with packed weights.
 //
-// Summation order: without chunks an output is one chain over all inputs (quantized: one integer
-// sum a run, added in run order). With chunks, each chunk's chain starts from zero, is scaled by
-// 2^28 and rounded to an integer, and these are added in fp64, which is exact in any order.
+// Summation order: each run of inputs is one chain. The runs' sums are added in order, or, if the
+// matrix is exact, are scaled by 2^28, rounded to integers and added in fp64, in any order.
 
 constexpr float EXACT_SCALE = 0x1p28f;
 
-// Walks ahead of the weights in use, so that they arrive from memory at an even pace.
-struct Lookahead {
-    const char* at;
-    int64_t pace;  // bytes a step
-
-    INLINE void advance() {
-        __builtin_prefetch(at, 0, 2);
-        if (NR > 16 && pace > 64)
-            UNROLL for (int line = 64; line < 4 * NR; line += 64)
-                __builtin_prefetch(at + line, 0, 2);
-        at += pace;
-    }
-};
-
-// Some runs of one panel: as many weights as stay in cache while tile after tile of rows uses them.
+// Some runs of one panel, or a part of one run: as many weights as stay in cache while tile after
+// tile of rows uses them.
 struct Span {
     const char* weights;
     int64_t row_stride, first_input, first_info;  // bytes within a row of activations
-    int runs, run_steps, last_steps, chunk_runs;
-    bool fresh;  // it starts the sums
+    int runs, run_steps, last_steps;
+    bool first;            // no run has been added to the totals yet
+    bool resumes, pauses;  // it starts or ends inside a run
 };
 
 alignas(64) constexpr char ZEROS[MR * NR * 8] = {};
 
-// Adds a span's products to `out`: [ROWS, NR] of fp64 if EXACT, else of fp32.
+// Adds a span's products to `out`: [ROWS, NR] of fp64 if EXACT, else of fp32. The sums of an
+// unfinished run wait in `paused`.
 template <class F, int ROWS, bool EXACT>
 __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows, char* out,
-                                             Lookahead& lookahead) {
+                                             char* paused, Lookahead& lookahead) {
     Lookahead ahead = lookahead;
     const int64_t stride = span.row_stride;
     const char *weights = span.weights, *inputs = rows + span.first_input,
                *infos = rows + span.first_info;
-    const char* so_far = span.fresh ? ZEROS : out;
+    const char* so_far = span.first ? ZEROS : out;
     const auto info = [&](int r) LAMBDA -> const RunInfo& {
         return *reinterpret_cast<const RunInfo*>(infos + r * stride);
     };
-    const auto each = [](auto body) LAMBDA {
-        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < NV; v++)
-            body(r, v, (r * NV + v) * 4 * W);
-    };
-    const auto add_exactly = [&](int at, vf chunk) LAMBDA {
-        const vf whole = nearest(chunk * EXACT_SCALE);
-        store(out + 2 * at, load<vd>(so_far + 2 * at) + low_doubles(whole));
-        store(out + 2 * at + 4 * W, load<vd>(so_far + 2 * at + 4 * W) + high_doubles(whole));
-    };
-    alignas(64) char chunk[ROWS * NR * 4];  // the quantized runs of a chunk so far
-    for (int left = span.runs, in_chunk = 0; left--;) {
-        const int steps = left ? span.run_steps : span.last_steps;
+    for (int left = span.runs; left--; so_far = out) {
         typename F::Sum sums[ROWS][NV];
-        hide(so_far);
-        each([&](int r, int v, int at) LAMBDA {
-            if constexpr (F::QUANTIZED) sums[r][v] = F::start(info(r));
-            else sums[r][v] = EXACT ? vf{} : load(so_far + at);
-        });
-        multiply_add<F>(
-            sums, inputs, stride, steps,
-            [&](int64_t step, int v) LAMBDA { return weights + (step * NV + v) * 4 * W; },
-            [&](int) LAMBDA { ahead.advance(); });
-        weights += steps * 4 * NR, inputs += steps * 4 * F::PARTS;
-        hide(out), hide(so_far);
-        if constexpr (F::QUANTIZED) {
-            const char* before = !EXACT ? so_far : in_chunk ? chunk : ZEROS;
-            vf scales[NV];
-            UNROLL for (int v = 0; v < NV; v++) scales[v] = load(weights + v * 4 * W);
-            const auto total = [&](int r, int v, int at) LAMBDA {
-                return F::finish(load(before + at), sums[r][v], scales[v], info(r));
-            };
-            if (EXACT && (++in_chunk == span.chunk_runs || !left)) {
-                each([&](int r, int v, int at) LAMBDA { add_exactly(at, total(r, v, at)); });
-                in_chunk = 0, so_far = out;
-            } else {
-                char* to = EXACT ? chunk : out;
-                each([&](int r, int v, int at) LAMBDA { store(to + at, total(r, v, at)); });
-                if (!EXACT) so_far = out;
-            }
+        const auto each = [&](auto body) LAMBDA {
+            UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < NV; v++)
+                body(sums[r][v], r, v, (r * NV + v) * 4 * W);
+        };
+        hide(paused);
+        if (span.resumes)
+            each([&](auto& sum, int, int, int at)
+                     LAMBDA { sum = load<typename F::Sum>(paused + at); });
+        else each([&](auto& sum, int r, int, int) LAMBDA { sum = F::start(info(r)); });
+        constexpr int STEPS = TURN_STEPS<F>;
+        const char* end = weights + (left ? span.run_steps : span.last_steps) * 4 * NR;
+        do {
             ahead.advance();
-            weights += 4 * NR, infos += sizeof(RunInfo);
-        } else {
-            each([&](int r, int v, int at)
-                     LAMBDA { EXACT ? add_exactly(at, sums[r][v]) : store(out + at, sums[r][v]); });
-            so_far = out;
+            multiply_add<F>(
+                sums, inputs, stride, Constant<STEPS>{},
+                [&](int64_t step, int v) LAMBDA { return weights + (step * NV + v) * 4 * W; });
+            weights += STEPS * 4 * NR, inputs += STEPS * 4 * F::PARTS;
+        } while (weights < end);
+        hide(out), hide(so_far), hide(paused);
+        if (span.pauses) {
+            each([&](auto sum, int, int, int at) LAMBDA { store(paused + at, sum); });
+            break;
         }
+        vf trailers[NV][2];
+        UNROLL for (int v = 0; v < NV; v++) UNROLL for (int i = 0; i < F::TRAILER; i++)
+            trailers[v][i] = load(weights + (i * NV + v) * 4 * W);
+        each([&](auto sum, int r, int v, int at) LAMBDA {
+            if constexpr (EXACT) {
+                const vf whole = nearest(F::finish(sum, trailers[v], info(r), EXACT_SCALE));
+                store(out + 2 * at, load<vd>(so_far + 2 * at) + low_doubles(whole));
+                store(out + 2 * at + 4 * W, load<vd>(so_far + 2 * at + 4 * W) + high_doubles(whole));
+            } else if constexpr (F::TRAILER) {
+                store(out + at, load(so_far + at) + F::finish(sum, trailers[v], info(r), 1));
+            } else {
+                store(out + at, sum);  // there is one run
+            }
+        });
+        weights += F::TRAILER * 4 * NR, infos += sizeof(RunInfo);
     }
     lookahead = ahead;
 }
@@ -96,41 +78,41 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
 // `done(first, count)`.
 template <class F, bool EXACT, class Soon, class Done>
 INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index, int first_row,
-                           int rows, char* out, Soon soon, Done done) {
+                           int rows, char* out, char* paused, Soon soon, Done done) {
     constexpr int64_t STREAM_LEAD = 4 << 10;
-    constexpr int OUT_STRIDE = NR * (EXACT ? 8 : 4);
+    constexpr int OUT_STRIDE = NR * (EXACT ? 8 : 4), STEPS = TURN_STEPS<F>;
     const int runs = panels.runs.count, run_steps = panels.runs.padded / F::INPUTS;
     if (!runs) return __builtin_memset(out, 0, rows * OUT_STRIDE), done(0, rows);
     const int tiles = ceil_div(rows, F::ROWS), height = rows / tiles, taller = rows % tiles;
-    const int chunk_runs = EXACT ? op.matrix.chunk / op.matrix.run : 1;
-    const int span_bytes = min(8 * tiles, 64)
-                           << 10;  // short spans keep memory busy, long ones the multipliers
-    const int span_runs =
-        tiles == 1 ? runs
-                   : round_up(ceil_div(runs, ceil_div(panels.bytes, span_bytes)), chunk_runs);
-    for (int first = 0; first < runs; first += span_runs) {
-        const int count = min(span_runs, runs - first);
-        Span span{op.matrix.data + index * panels.bytes + first * panels.run_bytes,
+    // Short spans keep memory busy, and long ones the multipliers.
+    const int64_t span_bytes = tiles == 1 ? panels.bytes : (tiles > 16 ? KNOB("SC", 64) : min(KNOB("SA", 4) * tiles, KNOB("SB", 24))) << 10;
+    const int span_runs = ceil_div(runs, ceil_div(panels.bytes, span_bytes)),
+              span_steps = round_up(ceil_div(run_steps, ceil_div(run_steps * 4 * NR, span_bytes)), STEPS);
+    for (int run = 0, step = 0; run < runs;) {
+        const int count = min(span_runs, runs - run), left = panels.steps(run + count - 1) - step;
+        const Span span{op.matrix.data + index * panels.bytes + run * panels.run_bytes + step * 4 * NR,
                   op.in.stride,
-                  first * run_steps * 4 * F::PARTS,
-                  panels.runs.padded_width() + first * int64_t(sizeof(RunInfo)),
+                  (run * run_steps + step) * 4 * F::PARTS,
+                  panels.runs.padded_width() * element_bytes(F::READS) + run * int64_t(sizeof(RunInfo)),
                   count,
                   run_steps,
-                  panels.steps(first + count - 1),
-                  chunk_runs,
-                  first == 0};
-        if (!F::QUANTIZED && !EXACT) span.last_steps += (count - 1) * run_steps, span.runs = 1;
+                  min(left, span_steps),
+                  run == 0, step > 0, left > span_steps};
+        const int steps = (count - 1) * run_steps + span.last_steps;
+        const int64_t bytes = (steps + (span.pauses ? 0 : count * F::TRAILER)) * 4 * NR;
+        if (span.pauses) step += span_steps;
+        else run += count, step = 0;
         // Several tiles share the fetching of the next span; a single one reads just ahead.
-        Lookahead ahead{span.weights + (tiles == 1 ? STREAM_LEAD : count * panels.run_bytes),
-                        ceil_div(4 * NR, tiles)};
+        Lookahead ahead{uintptr_t(span.weights) + (tiles == 1 ? STREAM_LEAD : bytes),
+                        ceil_div(bytes * STEPS, steps * tiles)};
         for (int tile = 0, row = 0; tile < tiles; tile++) {
             const int tile_rows = height + (tile < taller);
-            if (first + count == runs) soon(row, tile_rows);
+            if (run == runs) soon(row, tile_rows);
             with_count<F::ROWS>(tile_rows, [&](auto n) LAMBDA {
                 multiply_tile<F, n.value, EXACT>(span, row_of<char>(op.in, first_row + row),
-                                                 out + row * OUT_STRIDE, ahead);
+                                                 out + row * OUT_STRIDE, paused + row * 4 * NR, ahead);
             });
-            if (first + count == runs) done(row, tile_rows);
+            if (run == runs) done(row, tile_rows);
             row += tile_rows;
         }
     }
@@ -170,8 +152,8 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
     constexpr int64_t BLOCK_BYTES = 400 << 10, FEWEST_ROWS = 66, MOST_ROWS = 258;
     const Matrix& matrix = op.matrix;
     const Panels<F> panels(matrix);
-    // A task makes a strip of columns: whole runs, if they are to be quantized.
-    const int strip = op.out.format == I8 ? max(NR, op.out.run) : NR, halves = matrix.gated ? 2 : 1;
+    // A task makes a strip of columns: whole runs, if they are to be scaled.
+    const int strip = is_scaled(op.out.format) ? max(NR, op.out.run) : NR, halves = matrix.gated ? 2 : 1;
     const int strips = ceil_div(matrix.outputs, strip), threads = pool_threads(pool);
     const int64_t fitting = min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_BYTES / op.in.stride));
     const int blocks =
@@ -182,7 +164,7 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
     const int cut = min(block, rows) >= 2 * MR * threads ? tasks % threads : 0,
               whole = tasks / threads;
     const int64_t gap = block * NR * (EXACT ? 2 : 1);
-    const size_t scratch_bytes = 4 * (strip + strip / NR * halves * gap);
+    const size_t scratch_bytes = 4 * (strip + block * NR + strip / NR * halves * gap);
     parallel(pool, tasks + cut * (threads - 1), scratch_bytes, [&](int index, char* scratch) {
         const int thread = cut ? index / (whole + cut) : 0,
                   turn = cut ? index % (whole + cut) : index;
@@ -196,7 +178,7 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
         }
         const int first = task % strips * strip, columns = min(strip, matrix.outputs - first);
         const int panel_count = ceil_div(columns, NR) * halves;
-        float *x = reinterpret_cast<float*>(scratch), *sums = x + strip;
+        float *x = reinterpret_cast<float*>(scratch), *paused = x + strip, *sums = paused + block * NR;
         const RowWriter write(op.out, first, columns);
         const auto finish_row = [&](int row) LAMBDA {
             if constexpr (EXACT) {
@@ -223,7 +205,7 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
             };
             multiply_panel<F, EXACT>(
                 op, panels, first / NR * halves + panel, first_row, count,
-                reinterpret_cast<char*>(sums + panel * gap),
+                reinterpret_cast<char*>(sums + panel * gap), reinterpret_cast<char*>(paused),
                 if_last([&](int row) LAMBDA { write.prepare(first_row + row); }),
                 if_last(finish_row));
         }
@@ -234,6 +216,6 @@ void linear(Pool* pool, const Op& op, int rows) {
     if (!rows || !op.matrix.outputs) return;
     with_format(op.matrix.format, [&](auto f) {
         using F = decltype(f);
-        op.matrix.chunk ? linear_in<F, true>(pool, op, rows) : linear_in<F, false>(pool, op, rows);
+        op.matrix.exact ? linear_in<F, true>(pool, op, rows) : linear_in<F, false>(pool, op, rows);
     });
 }

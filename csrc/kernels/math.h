@@ -49,29 +49,36 @@ INLINE vf gelu_erf(vf x) {
 
 // The Hadamard transform across vectors, without its factor of N^-1/2.
 template <int N> INLINE void butterflies(vf (&x)[N]) {
-    UNROLL for (int half = 1; half < N; half *= 2) UNROLL for (int i = 0; i < N; i++) {
-        if (i & half) continue;
+    UNROLL for (int half = 1; half < N; half *= 2) UNROLL for (int pair = 0; pair < N / 2; pair++) {
+        const int i = pair + pair / half * half;
         const vf a = x[i], b = x[i + half];
         x[i] = a + b, x[i + half] = a - b;
     }
 }
 
-// The orthogonal transform of PAD inputs, which is its own inverse: a vector for each input...
-static_assert(PAD == 16);
-INLINE void rotate_vectors(vf (&x)[PAD]) {
+// The orthogonal transform of a block of N inputs, which is its own inverse: a vector for each...
+template <int N> INLINE void rotate_vectors(vf (&x)[N]) {
     butterflies(x);
-    UNROLL for (int i = 0; i < PAD; i++) x[i] *= 0.25f;
+    UNROLL for (int i = 0; i < N; i++) x[i] *= 1 / __builtin_sqrtf(N);
 }
 
 // ...or a lane for each.
-INLINE void rotate_lanes(vf (&x)[PAD / W]) {
-    UNROLL for (int i = 0; i < PAD / W; i++) {
-        x[i] *= 0.25f;
+template <int VECTORS> INLINE void rotate_lanes(vf (&x)[VECTORS]) {
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        x[i] *= 1 / __builtin_sqrtf(VECTORS * W);
         UNROLL for (int half = 1; half < W; half *= 2) x[i] =
             fma(x[i], (lanes() & half) != 0 ? splat(-1.f) : splat(1.f),
                 pick(x[i], x[i], lanes() ^ half));
     }
     butterflies(x);
+}
+
+// Calls body(Constant<N>, first) for the blocks of a padded run: long ones while they fit.
+template <class Body> INLINE void for_blocks(int padded, Body body) {
+    constexpr int LONG = 64;
+    int first = 0;
+    for (; first + LONG <= padded; first += LONG) body(Constant<LONG>{}, first);
+    for (; first < padded; first += PAD) body(Constant<PAD>{}, first);
 }
 
 // The sum of term(x[i]) over x[0, width), which is padded. Four chains hide the adder's latency.

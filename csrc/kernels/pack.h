@@ -79,32 +79,48 @@ INLINE void unpack_columns(const Matrix& matrix, int64_t column, Take take) {
     for (int run = 0; run < panels.runs.count; run++) {
         const char* steps = start + run * panels.run_bytes;
         const int length = panels.runs.length(run);
-        for (int first = 0; first < length; first += PAD) {
-            vf block[PAD];
-            UNROLL for (int i = 0; i < PAD; i++) {
-                const char* at = steps + (first + i) / F::INPUTS * panels.STEP_BYTES;
-                if constexpr (F::QUANTIZED)
-                    block[i] = F::get(at, i % F::INPUTS,
-                                      load(steps + panels.steps(run) * panels.STEP_BYTES));
-                else block[i] = F::get(at, i % F::INPUTS);
+        for_blocks(panels.runs.padded_length(run), [&](auto n, int first) LAMBDA {
+            vf block[n.value];
+            for (int step = 0; step < n.value / F::INPUTS; step++) {
+                const char* at = steps + (first / F::INPUTS + step) * panels.STEP_BYTES;
+                UNROLL for (int i = 0; i < F::INPUTS; i++) {
+                    vf& weights = block[step * F::INPUTS + i];
+                    if constexpr (F::TRAILER)
+                        weights =
+                            F::get(at, i, load(steps + panels.steps(run) * panels.STEP_BYTES));
+                    else weights = F::get(at, i);
+                }
             }
-            if (F::QUANTIZED && matrix.rotated) rotate_vectors(block);
-            UNROLL for (int i = 0; i < PAD; i++) if (first + i < length)
+            if (F::READS == I8 && matrix.rotated) rotate_vectors(block);
+            for (int i = 0; i < min(n.value, length - first); i++)
                 take(run * matrix.run + first + i, block[i]);
-        }
+        });
     }
 }
 
 template <class Take> INLINE void unpack(const Matrix& matrix, int64_t column, Take take) {
-    if (matrix.format == I8) return unpack_columns<Int8>(matrix, column, take);
-    with_float_format(matrix.format,
-                      [&](auto f) LAMBDA { unpack_columns<decltype(f)>(matrix, column, take); });
+    with_format(matrix.format, [&](auto f) LAMBDA {
+        // A draft is never read back.
+        if constexpr (f.INPUTS != Int4::INPUTS) unpack_columns<decltype(f)>(matrix, column, take);
+    });
 }
 
 // One run of W columns, from a vector for each input.
 template <class F> INLINE void write_run(F, char* to, int steps, const vf* weights, const float*) {
     for (int step = 0; step < steps; step++)
         UNROLL for (int i = 0; i < F::INPUTS; i++) F::put(to + step * 4 * NR, i, *weights++);
+}
+
+INLINE void write_run(Paired, char* to, int steps, const vf* weights, const float*) {
+    vi most{};
+    for (int i = 0; i < steps; i++) most = max(most, size_bits(weights[i]));
+    const vf scale = Paired::scale_of(most), inverse = Paired::inverse_of(scale);
+    vf products{};
+    for (int i = 0; i < steps; i++) store(to + i * 4 * NR, weights[i] * inverse);
+    for (int i = 0; i < steps; i += Paired::GROUP)
+        products = fma(weights[i] * inverse, weights[i + 1] * inverse, products);
+    store(to + steps * 4 * NR, scale);
+    store(to + (steps + 1) * 4 * NR, products);
 }
 
 // With `stored_scales` the weights are int8 levels already.
@@ -148,14 +164,13 @@ INLINE void write_run(Int4, char* to, int steps, const vf* weights, const float*
 }
 
 // Copies W columns of a run out of the panel, padded with zeros.
-INLINE void read_run(vf* to, const float* panel, int length, bool rotated) {
-    for (int first = 0; first < length; first += PAD) {
-        vf block[PAD];
-        UNROLL for (int i = 0; i < PAD; i++) block[i] =
-            first + i < length ? load(panel + (first + i) * NR) : vf{};
-        if (rotated) rotate_vectors(block);
-        UNROLL for (int i = 0; i < PAD; i++) to[first + i] = block[i];
-    }
+void read_run(vf* to, const float* panel, int length, bool rotated) {
+    const int padded = round_up(length, PAD);
+    for (int i = 0; i < padded; i++) to[i] = i < length ? load(panel + i * NR) : vf{};
+    if (!rotated) return;
+    for_blocks(padded, [&](auto n, int first) LAMBDA {
+        rotate_vectors(*reinterpret_cast<vf(*)[n.value]>(to + first));
+    });
 }
 
 int64_t matrix_bytes(const Matrix& matrix) {

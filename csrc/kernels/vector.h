@@ -35,7 +35,12 @@ typedef float vf_half __attribute__((vector_size(2 * W)));
 
 constexpr float INF = __builtin_inff();
 
-template <class T> INLINE T min(T a, T b) { return b < a ? b : a; }
+template <int N> struct Constant {
+    static constexpr int value = N;
+    constexpr operator int() const { return N; }
+};
+
+template <class T> constexpr INLINE T min(T a, T b) { return b < a ? b : a; }
 template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

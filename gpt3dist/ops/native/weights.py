@@ -22,8 +22,10 @@ FORMATS = {
     torch.bfloat16: Format.BF16,
     torch.int8: Format.I8,
 }
-_FLOAT_RUN = 64  # only the grain at which a long sum is cut into cache-sized spans
+import os
+_ROTATED_RUN = int(os.environ.get("RR", 1024))
 INT8_RUN = 128
+_LONGEST_RUN = {Format.I8: INT8_RUN, Format.PAIRED: int(os.environ.get("PR", 1024))}
 _DRAFT_RUN = 32
 _SLACK = 128  # floats that a kernel may read past the end of a vector
 
@@ -68,6 +70,8 @@ class Packed:
 
 class Packer:
     def __init__(self, engine: Engine, kind: Format) -> None:
+        if kind == Format.F32 and engine.kernels.paired:
+            kind = Format.PAIRED
         self._engine, self._format, self._arena = engine, kind, Arena()
         self.rounds = kind == Format.I8  # the weights lose enough that the head needs a centre
         self.float_head: Weight | None = None  # kept until then
@@ -76,10 +80,11 @@ class Packer:
         outputs = sum(len(part.values) for part in parts) // (2 if gated else 1)
         int8 = self._format == Format.I8
         self.rounds |= self._format == Format.BF16 and parts[0].values.dtype == torch.float32
-        run = run_length(chunk, INT8_RUN) if int8 else chunk or _FLOAT_RUN
         rotated = int8 and any(part.scale is None for part in parts)  # stored levels stay
         shape = outputs, parts[0].values.shape[1]
-        packed = self._allocate(abi.Matrix(None, self._format, *shape, run, chunk, gated, rotated))
+        longest = _ROTATED_RUN if rotated else _LONGEST_RUN.get(self._format, shape[1])
+        run = chunk or round_up(max(min(longest, shape[1]), 1), abi.PAD)
+        packed = self._allocate(abi.Matrix(None, self._format, *shape, run, chunk > 0, gated, rotated))
         self._fill(packed, parts)
         return packed
 
@@ -155,5 +160,5 @@ def _readable(weight: Weight) -> Weight:
 
 def _draft_layout(real: abi.Matrix) -> abi.Matrix:
     """A draft only proposes, so its sums need not be exact."""
-    run = run_length(real.chunk, _DRAFT_RUN)
+    run = run_length(real.run if real.exact else 0, _DRAFT_RUN)
     return abi.Matrix(None, Format.I4, real.outputs, real.inputs, run, 0, real.gated, True)

@@ -68,6 +68,7 @@ template <class F> struct Attender : Pages<F> {
     static constexpr int INPUT_BYTES = 4 * F::PARTS / F::INPUTS, STEPS = TURN_STEPS<F>;
     // The Fetcher's unit of work is one weight times one query; a softmax counts as this many.
     static constexpr int SOFTMAX_WORK = 16;
+    static constexpr int LEAD_BYTES = 12 << 10;  // of keys, fetched by the task before
     const Tiling& tiling;
 
     // Related tiles take a head in turn, while its pages are in cache.
@@ -91,7 +92,7 @@ template <class F> struct Attender : Pages<F> {
 
     // What `work` will read, in order, and what the next one starts with.
     Fetcher plan_fetching(const Desk& desk, const Work& work, const Work& next) const {
-        const int lead = ceil_div(KNOB("LEAD", 12) << 10, half_bytes), all = tiling.most_pages;
+        const int lead = ceil_div(LEAD_BYTES, half_bytes), all = tiling.most_pages;
         Range* to = desk.ranges;
         for (int r = 0; r < work.tile.count && tiling.independent; r++) {
             const int row = work.tile.rows[r];
@@ -222,19 +223,17 @@ template <class F> struct Attender : Pages<F> {
         const char *page_zero = values(0, kv) + 4 * channel,
                    *weights = desk.scores + query * stride + first * INPUT_BYTES;
         table += first / PAGE_TOKENS;
-        for (int left = ceil_div(end - first, F::INPUTS); left > 0; left -= PAGE_STEPS) {
+        int left = ceil_div(end - first, F::INPUTS);
+        do {
             const char* from = page_zero + *table++ * spec.page_stride;
-            const auto add = [&](auto steps) LAMBDA {
-                fetcher.advance(ROWS * VECTORS * W * steps * F::INPUTS);
-                multiply_add<F>(sums, weights, stride, steps, [&](int64_t i, int v) LAMBDA {
-                    return from + (i * line + v * W) * 4;
-                });
-                from += steps * line * 4, weights += steps * 4 * F::PARTS;
-            };
             int steps = min(PAGE_STEPS, left);
-            for (; steps >= STEPS; steps -= STEPS) add(Constant<STEPS>{});
-            for (; steps; steps--) add(Constant<1>{});
-        }
+            do {
+                if (steps % STEPS == 0) fetcher.advance(ROWS * VECTORS * W * STEPS * F::INPUTS);
+                multiply_add<F>(sums, weights, stride, Constant<1>{},
+                                [&](int, int v) LAMBDA { return from + v * 4 * W; });
+                from += 4 * line, weights += 4 * F::PARTS;
+            } while (--steps);
+        } while ((left -= PAGE_STEPS) > 0);
         hide(contexts);
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
             store(contexts + r * line + v * W, sums[r][v]);
@@ -271,14 +270,16 @@ template <class F> struct Attender : Pages<F> {
         const RowWriter all(op.out, work.head * size, work.group * size);
         for (int r = 0; r < tile.count; r++) all.prepare(tile.first + r);
         weigh_all(desk, work, fetcher);
+        for (int q = 0; q < work.queries; q++) {
+            float* context = desk.contexts + q * padded;
+            const float inverse = 1 / desk.softmax[q];
+            for (int i = 0; i < padded; i += W) store(context + i, load(context + i) * inverse);
+        }
         for (int member = 0; member < work.group; member++) {
             const RowWriter write(op.out, (work.head + member) * size, size);
-            for (int r = 0, q = member; r < tile.count; r++, q += work.group) {
-                float* context = desk.contexts + q * padded;
-                const float inverse = 1 / desk.softmax[q];
-                for (int i = 0; i < padded; i += W) store(context + i, load(context + i) * inverse);
-                write(tile.first + r, context);
-            }
+            for (int r = 0; r < tile.count; r += MR)
+                write(tile.first + r, desk.contexts + (r * work.group + member) * padded,
+                      min(MR, tile.count - r), work.group * padded);
         }
     }
 

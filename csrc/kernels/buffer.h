@@ -25,10 +25,11 @@ template <Format FORMAT> INLINE void write_floats(char* row, int first, const fl
 
 INLINE vi size_bits(vf x) { return vi(magnitude(x)); }  // ordered like sizes, with NaN on top
 
-INLINE RunInfo quantize_run(char* to, float* x, int count, bool rotated) {
+// Pads a run with zeros, rotates it if asked, and returns its largest size in every lane.
+INLINE vi prepare_run(float* x, int count, bool rotated) {
     const int padded = round_up(count, PAD);
     for (int i = count; i < padded; i++) x[i] = 0;
-    vi most{}, sum{};
+    vi most{};
     for_blocks(padded, [&](auto n, int i) LAMBDA {
         vf block[n.value / W];
         UNROLL for (int v = 0; v < n.value / W; v++) block[v] = load(x + i + v * W);
@@ -38,7 +39,13 @@ INLINE RunInfo quantize_run(char* to, float* x, int count, bool rotated) {
             most = max(most, size_bits(block[v]));
         }
     });
-    const float scale = vf(splat(lane_max(most)))[0] / 127, inverse = 1 / max(scale, 1e-30f);
+    return splat(lane_max(most));
+}
+
+INLINE RunInfo quantize_run(char* to, const float* x, int padded, vi most) {
+    const float scale = vf(most)[0] / 127;
+    const vf inverse = 127.f / larger(vf(most), splat(1e-30f));
+    vi sum{};
     for (int i = 0; i < padded; i += W) {
         const vi levels = nearest_int(load(x + i) * inverse);
         store(to + i, __builtin_convertvector(levels, vb));
@@ -48,12 +55,8 @@ INLINE RunInfo quantize_run(char* to, float* x, int count, bool rotated) {
     return {scale, scale * int32_t(total), int32_t(-total * Int8::BIAS)};
 }
 
-INLINE RunInfo pair_run(char* to, float* x, int count) {
-    const int padded = round_up(count, PAD);
-    for (int i = count; i < padded; i++) x[i] = 0;
-    vi most{};
-    for (int i = 0; i < padded; i += W) most = max(most, size_bits(load(x + i)));
-    const vf scale = Paired::scale_of(splat(lane_max(most))), inverse = Paired::inverse_of(scale);
+INLINE RunInfo pair_run(char* to, const float* x, int padded, vi most) {
+    const vf scale = Paired::scale_of(most), inverse = Paired::inverse_of(scale);
     vf products{};
     for (int i = 0; i < padded; i += W) {
         const vf y = load(x + i) * inverse;
@@ -85,20 +88,26 @@ struct RowWriter {
                                  1);
     }
 
-    // x is padded to PAD, and is overwritten if the row is scaled.
-    INLINE void operator()(int row, float* x) const {
-        char* to = row_of<char>(buffer, row);
+    // Up to MR rows, `gap` floats apart in x, which is padded to PAD and may be overwritten.
+    // Scaling a run is a long chain of steps, so the rows take each step together.
+    void operator()(int row, float* x, int rows = 1, int64_t gap = 0) const {
         const bool gapless = !is_scaled(buffer.format) && runs.padded == runs.run;
         for (int run = first_run, done = 0; done < count; run++) {
             const int at = gapless ? first : run * runs.padded;
-            const int length = gapless ? count : runs.length(run);
-            if (buffer.format == F32) write_floats<F32>(to, at, x + done, length);
-            else if (buffer.format == BF16) write_floats<BF16>(to, at, x + done, length);
-            else
-                store(to + infos + run * sizeof(RunInfo),
-                      HAS_PAIRED && buffer.format == PAIRED
-                          ? pair_run(to + 4 * at, x + done, length)
-                          : quantize_run(to + at, x + done, length, buffer.rotated));
+            const int length = gapless ? count : runs.length(run), padded = round_up(length, PAD);
+            vi most[MR];
+            for (int r = 0; r < rows && is_scaled(buffer.format); r++)
+                most[r] = prepare_run(x + r * gap + done, length, buffer.rotated);
+            for (int r = 0; r < rows; r++) {
+                char* to = row_of<char>(buffer, row + r);
+                const float* from = x + r * gap + done;
+                if (buffer.format == F32) write_floats<F32>(to, at, from, length);
+                else if (buffer.format == BF16) write_floats<BF16>(to, at, from, length);
+                else
+                    store(to + infos + run * sizeof(RunInfo),
+                          buffer.format == PAIRED ? pair_run(to + 4 * at, from, padded, most[r])
+                                                  : quantize_run(to + at, from, padded, most[r]));
+            }
             done += length;
         }
     }

@@ -1,12 +1,10 @@
 // Asking for memory before it is needed. A burst of requests stalls the core until most are
 // answered, so they are spread over the arithmetic that comes before the use.
 
-extern "C" char* getenv(const char*); extern "C" int atoi(const char*);
-#define KNOB(name, value) ([] { static const int k = getenv(name) ? atoi(getenv(name)) : value; return k; }())
+// Zen 5's second-level cache answers slowly while it waits for memory, so there the first level is
+// filled. Elsewhere that would tie up the first level's few miss buffers.
+INLINE void fetch(const void* line) { __builtin_prefetch(line, 0, ZEN5 ? 3 : 2); }
 
-#ifndef HINT
-#define HINT 3
-#endif
 // Steps of a product between two turns at fetching. A padded run has a whole number of turns.
 template <class F> constexpr int TURN_STEPS = min(4, PAD / F::INPUTS);
 
@@ -16,15 +14,14 @@ template <bool WRITE = false> INLINE void prefetch_bytes(const void* start, int6
         __builtin_prefetch(static_cast<const char*>(start) + at, WRITE);
 }
 
-// Walks ahead of the weights in use. They go to the first-level cache, because the second answers
-// slowly while it is waiting for memory.
+// Walks ahead of the weights in use.
 struct Lookahead {
     uintptr_t at;
     int64_t pace;  // bytes a turn
 
     INLINE void advance() {
         uintptr_t line = (at + 63) & -64;
-        for (at += pace; line < at; line += 64) __builtin_prefetch(reinterpret_cast<char*>(line));
+        for (at += pace; line < at; line += 64) fetch(reinterpret_cast<char*>(line));
     }
 };
 
@@ -46,7 +43,7 @@ public:
 
     INLINE void advance(int work) {
         for (owed_ += work * pace_; owed_ > 0; owed_ -= ONE) {
-            UNROLL for (int line = 0; line < PIECE; line += 64) __builtin_prefetch(at_ + line, 0, HINT);
+            UNROLL for (int line = 0; line < PIECE; line += 64) fetch(at_ + line);
             if ((at_ += PIECE) < range_->end) continue;
             if (range_ == last_) pace_ = owed_ = 0;
             else at_ = (++range_)->start;

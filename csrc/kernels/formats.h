@@ -155,7 +155,6 @@ struct Paired : FloatFormat {
     static INLINE vf scale_of(vi size_bits) { return vf(size_bits & 0x7f800000); }
     static INLINE vf inverse_of(vf scale) { return 1.f / larger(scale, splat(0x1p-126f)); }
 };
-constexpr bool HAS_PAIRED = BFloat16::READS == BF16;  // only the build that Zen 5 runs needs it
 
 template <class Body> INLINE void with_float_format(int format, Body body) {
     if (format == F32) body(Float32{});
@@ -167,7 +166,7 @@ template <class Body> INLINE void with_format(int format, Body body) {
     with_float_format(format, body);
     if (format == I8) body(Int8{});
     if (format == I4) body(Int4{});
-    if constexpr (HAS_PAIRED)
+    if constexpr (ZEN5)
         if (format == PAIRED) body(Paired{});
 }
 

@@ -85,7 +85,7 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
     if (!runs) return __builtin_memset(out, 0, rows * OUT_STRIDE), done(0, rows);
     const int tiles = ceil_div(rows, F::ROWS), height = rows / tiles, taller = rows % tiles;
     // Short spans keep memory busy, and long ones the multipliers.
-    const int64_t span_bytes = tiles == 1 ? panels.bytes : (tiles > 16 ? KNOB("SC", 64) : min(KNOB("SA", 4) * tiles, KNOB("SB", 24))) << 10;
+    const int64_t span_bytes = tiles == 1 ? panels.bytes : (tiles <= 8 ? min(4 * tiles, 24) : 128) << 10;
     const int span_runs = ceil_div(runs, ceil_div(panels.bytes, span_bytes)),
               span_steps = round_up(ceil_div(run_steps, ceil_div(run_steps * 4 * NR, span_bytes)), STEPS);
     for (int run = 0, step = 0; run < runs;) {
@@ -120,6 +120,15 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
 
 INLINE void store_exact_sum(float* to, vd sum) {
     store(to, __builtin_convertvector(sum * (1.0 / EXACT_SCALE), vf_half));
+}
+
+// Exact sums stay fp64 if other ranks' are still to be added.
+INLINE void write_exact(const Buffer& out, int row, int first, int count, const float* sums) {
+    char* to = row_of<char>(out, row) + first * element_bytes(out.format);
+    const bool wide = out.format == F64;
+    for (int i = 0; i < round_up(count, PAD); i += W / 2)
+        if (wide) store(to + 8 * i, load<vd>(sums + 2 * i));
+        else store_exact_sum(reinterpret_cast<float*>(to) + i, load<vd>(sums + 2 * i));
 }
 
 // Bias and activation of one row of a strip, whose panels' sums are `gap` floats apart. SwiGLU's
@@ -164,7 +173,7 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
     const int cut = min(block, rows) >= 2 * MR * threads ? tasks % threads : 0,
               whole = tasks / threads;
     const int64_t gap = block * NR * (EXACT ? 2 : 1);
-    const size_t scratch_bytes = 4 * (strip + block * NR + strip / NR * halves * gap);
+    const size_t scratch_bytes = 4 * (MR * strip + block * NR + strip / NR * halves * gap);
     parallel(pool, tasks + cut * (threads - 1), scratch_bytes, [&](int index, char* scratch) {
         const int thread = cut ? index / (whole + cut) : 0,
                   turn = cut ? index % (whole + cut) : index;
@@ -178,36 +187,27 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
         }
         const int first = task % strips * strip, columns = min(strip, matrix.outputs - first);
         const int panel_count = ceil_div(columns, NR) * halves;
-        float *x = reinterpret_cast<float*>(scratch), *paused = x + strip, *sums = paused + block * NR;
+        float *x = reinterpret_cast<float*>(scratch), *paused = x + MR * strip, *sums = paused + block * NR;
         const RowWriter write(op.out, first, columns);
-        const auto finish_row = [&](int row) LAMBDA {
-            if constexpr (EXACT) {
-                const float* exact = sums + 2 * row * NR;
-                if (op.out.format == F64) {
-                    double* to = row_of<double>(op.out, first_row + row) + first;
-                    for (int i = 0; i < round_up(columns, PAD); i += W / 2)
-                        store(to + i, load<vd>(exact + 2 * i));
-                } else {
-                    float* to = row_of(op.out, first_row + row) + first;
-                    for (int i = 0; i < round_up(columns, PAD); i += W / 2)
-                        store_exact_sum(to + i, load<vd>(exact + 2 * i));
-                }
-            } else {
-                epilogue(op, x, sums + row * NR, gap, first, columns);
-                write(first_row + row, x);
-            }
+        const auto soon = [&](int first, int count) LAMBDA {
+            for (int row = first; row < first + count; row++) write.prepare(first_row + row);
+        };
+        const auto done = [&](int row, int count) LAMBDA {
+            for (int r = 0; r < count; r++)
+                if constexpr (EXACT)
+                    write_exact(op.out, first_row + row + r, first, columns, sums + 2 * (row + r) * NR);
+                else epilogue(op, x + r * strip, sums + (row + r) * NR, gap, first, columns);
+            if (!EXACT) write(first_row + row, x, count, strip);
         };
         for (int panel = 0; panel < panel_count; panel++) {
             const auto if_last = [&](auto act) LAMBDA {
-                return [=](int row, int tile_rows) LAMBDA {
-                    for (int r = row; r < row + tile_rows && panel + 1 == panel_count; r++) act(r);
+                return [=](int row, int count) LAMBDA {
+                    if (panel + 1 == panel_count) act(row, count);
                 };
             };
-            multiply_panel<F, EXACT>(
-                op, panels, first / NR * halves + panel, first_row, count,
-                reinterpret_cast<char*>(sums + panel * gap), reinterpret_cast<char*>(paused),
-                if_last([&](int row) LAMBDA { write.prepare(first_row + row); }),
-                if_last(finish_row));
+            multiply_panel<F, EXACT>(op, panels, first / NR * halves + panel, first_row, count,
+                                     reinterpret_cast<char*>(sums + panel * gap),
+                                     reinterpret_cast<char*>(paused), if_last(soon), if_last(done));
         }
     });
 }

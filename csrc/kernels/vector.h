@@ -13,6 +13,9 @@ constexpr int W = 4, NV = 4, MR = 6;
 constexpr int W = 4, NV = 4, MR = 2;
 #endif
 constexpr int NR = W * NV;  // columns of a panel
+#ifndef ZEN5
+#define ZEN5 0
+#endif
 
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))

@@ -11,7 +11,7 @@
 #include "pool.h"
 #include "tiling.h"
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512bf16,
+extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512bf16,
     kernels_zen5, kernels_neon;
 
 // One rank's threads and kernels. One call at a time.
@@ -32,6 +32,7 @@ std::vector<const Kernels*> usable_kernels() {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
     if (HAS("avx2") && HAS("fma")) found.push_back(&kernels_avx2);
+    if (HAS("avxvnni")) found.push_back(&kernels_avxvnni);
     if (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni")) {
         found.push_back(&kernels_avx512);
         if (HAS("avx512bf16")) {
@@ -168,9 +169,9 @@ Status g3_run(Engine* engine, const Op* ops, int count, const Limits* limits, co
     return guarded([&] { return replay(*engine, ops, count, step); });
 }
 
-Status g3_sample(Engine* engine, const Buffer* logits, int rows, const Rules* rules, Choice* out) {
+Status g3_sample(Engine* engine, const Buffer* logits, int rows, const Rules* rules, int draft, Choice* out) {
     if (!valid_rules(*rules, *logits, rows)) return BAD_RULE;
-    return guarded([&] { return engine->kernels.sample(&engine->pool, *logits, *rules, out), OK; });
+    return guarded([&] { return engine->kernels.sample(&engine->pool, *logits, *rules, draft, out), OK; });
 }
 
 Status g3_best(Engine* engine, const Buffer* logits, int rows, const Rules* rules,

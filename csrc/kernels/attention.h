@@ -109,7 +109,8 @@ template <class F> struct Attender : Pages<F> {
         int64_t positions = 0;
         for (int q = 0; q < work.queries; q++)
             positions += desk.lengths[q] - work.first_page * PAGE_TOKENS;
-        return {desk.ranges, to, positions * (2 * padded + SOFTMAX_WORK)};
+        // Not counting the softmax keeps it level with the keys, and ahead of the values.
+        return {desk.ranges, to, positions * 2 * padded};
     }
 
     // Calls body(Constant<rows>, first query, end position) for even runs of a segment's queries.

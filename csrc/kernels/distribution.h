@@ -22,10 +22,10 @@ int first_at_least(const float* x, float least) {
 }
 
 struct Normalizer {
-    float top, log_sum;
+    float top, log_sum = 0;
     bool finite;
 
-    Normalizer(const float* x, int count) {
+    Normalizer(const float* x, int count, bool with_sum = true) {
         vf most = splat(-INF), sum{};
         vi size{};
         for_vectors(x, count, x[0], [&](int, vf values) LAMBDA {
@@ -33,6 +33,7 @@ struct Normalizer {
         });
         finite = lane_max(size) < 0x7f800000;
         const float shift = top = lane_max(most);
+        if (!with_sum) return;
         for_vectors(x, count, -INF, [&](int, vf values) LAMBDA { sum += exp(values - shift); });
         log_sum = __builtin_logf(lane_sum(sum));
     }

@@ -75,11 +75,20 @@ struct BFloat16 : FloatFormat {
 #endif
 };
 
-// Four byte products a lane. `weights` are unsigned on AVX-512 and whenever they are SMALL.
+#if X86_512 || defined(__AVXVNNI__)
+constexpr bool VNNI = true;
+#else
+constexpr bool VNNI = false;
+#endif
+
+// Four byte products a lane. `weights` are unsigned with VNNI and whenever they are SMALL.
 template <bool SMALL> INLINE vi add_byte_products(vi sum, vi weights, vi inputs) {
 #if X86_512
     // As assembly because GCC copies the accumulator around the intrinsic.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+#elif defined(__AVXVNNI__)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
     return sum;
 #elif X86_256
     const __m256i w = __m256i(weights), x = __m256i(inputs);
@@ -108,8 +117,9 @@ struct IntFormat {
 };
 
 struct Int8 : IntFormat {
+    static constexpr int ROWS = VNNI ? MR : IntFormat::ROWS;
     static constexpr int INPUTS = 4, PARTS = 1;
-    static constexpr int BIAS = W == 16 ? 128 : 0;  // added to stored weights
+    static constexpr int BIAS = VNNI ? 128 : 0;  // added to stored weights
     static INLINE vi weights(const char* at, int) { return load<vi>(at); }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<false>(sum, w, x); }
     static INLINE vi start(const RunInfo& run) { return BIAS ? splat(run.offset) : vi{}; }

@@ -71,24 +71,34 @@ void read_panel(float* panel, float* scales, const Matrix& matrix, int64_t index
     }
 }
 
-// Calls take(input, weights) for the W columns from `column` of a packed matrix. A rotated one
-// stays rotated, so it gives its padding too.
+// Calls take(input, weights) for the W columns from `column` of a packed matrix.
 template <class F, class Take>
 INLINE void unpack_columns(const Matrix& matrix, int64_t column, Take take) {
     const Panels<F> panels(matrix);
     const char* start = matrix.data + column / NR * panels.bytes + column % NR * 4;
     for (int run = 0; run < panels.runs.count; run++) {
-        const char* at = start + run * panels.run_bytes;
-        const int steps = panels.steps(run), first = run * matrix.run;
-        const int end = first + panels.runs.length(run);
-        const vf scales = F::TRAILER ? load(at + steps * panels.STEP_BYTES) : vf{};
-        for (int step = 0; step < steps; step++, at += panels.STEP_BYTES)
-            UNROLL for (int i = 0; i < F::INPUTS; i++) {
-                const int input = first + step * F::INPUTS + i;
-                if (input >= end && !matrix.rotated) break;
-                if constexpr (F::TRAILER) take(input, F::get(at, i, scales));
-                else take(input, F::get(at, i));
-            }
+        const char* steps = start + run * panels.run_bytes;
+        const int length = panels.runs.length(run), first_input = run * matrix.run;
+        const vf scales = F::TRAILER ? load(steps + panels.steps(run) * panels.STEP_BYTES) : vf{};
+        const auto get = [&](int step, int i) LAMBDA {
+            if constexpr (F::TRAILER) return F::get(steps + step * panels.STEP_BYTES, i, scales);
+            else return F::get(steps + step * panels.STEP_BYTES, i);
+        };
+        if (F::READS == I8 && matrix.rotated) {
+            for_blocks(panels.runs.padded_length(run), [&](auto n, int first) LAMBDA {
+                vf block[n.value];
+                for (int step = 0; step < n / F::INPUTS; step++)
+                    UNROLL for (int i = 0; i < F::INPUTS; i++) block[step * F::INPUTS + i] =
+                        get(first / F::INPUTS + step, i);
+                rotate_vectors(block);
+                for (int i = 0; i < min<int>(n, length - first); i++)
+                    take(first_input + first + i, block[i]);
+            });
+        } else {
+            for (int step = 0; step * F::INPUTS < length; step++)
+                UNROLL for (int i = 0; i < F::INPUTS; i++) if (step * F::INPUTS + i < length)
+                    take(first_input + step * F::INPUTS + i, get(step, i));
+        }
     }
 }
 

@@ -28,9 +28,6 @@ void lookup(Pool* pool, const Op& op, const int32_t* ids, int rows) {
             unpack(op.matrix, id / W * W, [&](int input, vf columns) LAMBDA {
                 x[input] = pick(columns, columns, lane)[0];
             });
-            const int run = op.matrix.run;
-            for (int first = 0; op.matrix.rotated && first < width; first += run)
-                prepare_run(x + first, round_up(min(run, width - first), PAD), true);
         }
     });
 }

@@ -12,24 +12,33 @@ INLINE vu noise_bits(uint64_t key, vi ids) {
     return x;
 }
 
+struct Winner {
+    int id;
+    float margin;  // in logits, over the runner-up; about CLEAR_MARGIN at most
+};
+constexpr float CLEAR_MARGIN = 2;
+
 // `favourite` has weight 1. Noise is at least its uniform variate, so few ids need a logarithm.
-int race(const float* weights, int count, uint64_t key, int favourite) {
+Winner race(const float* weights, int count, const Rule& rule, int favourite) {
     const auto speed = [&](int id, uint32_t bits) {
         return weights[id] / -__builtin_log1p((bits + 0.5) * -0x1p-32);
     };
     int winner = favourite;
-    double best = speed(favourite, noise_bits(key, splat(favourite))[0]);
+    double best = speed(favourite, noise_bits(rule.key, splat(favourite))[0]);
+    double second = best * __builtin_exp(-min(CLEAR_MARGIN / rule.temperature, 20.f));
     for (int i = 0; i < count; i += W) {
-        const vu bits = noise_bits(key, lanes() + i);
-        const vf needed = larger(to_float(vi(bits >> 8)) * float(best * 0x0.ffp-24), splat(1e-37f));
+        const vu bits = noise_bits(rule.key, lanes() + i);
+        const vf needed =
+            larger(to_float(vi(bits >> 8)) * float(second * 0x0.ffp-24), splat(1e-37f));
         if (__builtin_expect(!any_at_least(load(weights + i), needed), 1)) continue;
         for (int lane = 0; lane < W; lane++) {
-            if (weights[i + lane] < needed[lane]) continue;
+            if (weights[i + lane] < needed[lane] || i + lane == favourite) continue;
             const double own = speed(i + lane, bits[lane]);
+            second = max(second, min(own, best));
             if (own > best) best = own, winner = i + lane;
         }
     }
-    return winner;
+    return {winner, float(__builtin_log(best / second) * rule.temperature)};
 }
 
 // Keeps only the ids that rank before `id`, and returns their weight.
@@ -45,9 +54,8 @@ float keep_better(float* weights, int count, int id) {
     return lane_sum(sum);
 }
 
-int draw(const float* x, int count, float top, const Rule& rule, float* weights, Entry* entries) {
-    const int favourite = first_at_least(x, top);
-    if (rule.temperature == 0) return favourite;
+Winner draw(const float* x, int count, int favourite, const Rule& rule, float* weights, Entry* entries) {
+    const float top = x[favourite];
     float least = -INF;
     if (rule.top_k > 0 && rule.top_k < count) {
         Leaders leaders{entries, rule.top_k};
@@ -64,19 +72,20 @@ int draw(const float* x, int count, float top, const Rule& rule, float* weights,
     // A winner outside the nucleus drops out with all ids below it, and the race is read again.
     // The noise stays the same, so this finds the winner within the nucleus without a sort.
     for (const float nucleus = rule.top_p * lane_sum(sum);;) {
-        const int winner = race(weights, count, rule.key, favourite);
-        if (rule.top_p >= 1 || winner == favourite || keep_better(weights, count, winner) < nucleus)
+        const Winner winner = race(weights, count, rule, favourite);
+        if (rule.top_p >= 1 || winner.id == favourite || keep_better(weights, count, winner.id) < nucleus)
             return winner;
     }
 }
 
-void sample(Pool* pool, const Buffer& logits, const Rules& rules, Choice* out) {
+// A draft's choices hold their margins in place of log-probabilities.
+void sample(Pool* pool, const Buffer& logits, const Rules& rules, bool draft, Choice* out) {
     const int count = logits.width, padded = round_up(count, PAD);
     parallel(pool, rules.count, padded * (8 + sizeof(Entry)), [&](int64_t i, char* scratch) {
         const Rule& rule = rules.records[i];
         const float *raw = row_of(logits, rule.row), *x = raw;
         float *edited = reinterpret_cast<float*>(scratch), *weights = edited + padded;
-        const Normalizer normalizer(raw, count);
+        const Normalizer normalizer(raw, count, !draft);
         out[i] = {0, normalizer.finite ? NONE_LEFT : NOT_FINITE, 0, 0};
         if (!normalizer.finite) return;
         float top = normalizer.top;
@@ -85,8 +94,14 @@ void sample(Pool* pool, const Buffer& logits, const Rules& rules, Choice* out) {
             x = edited, top = largest(edited, count);
         }
         if (top == -INF) return;
-        out[i].token =
-            draw(x, count, top, rule, weights, reinterpret_cast<Entry*>(weights + padded));
-        out[i].logprob = normalizer.logprob(raw[out[i].token]);
+        Winner winner{first_at_least(x, top), 0};
+        if (rule.temperature > 0) {
+            winner = draw(x, count, winner.id, rule, weights, reinterpret_cast<Entry*>(weights + padded));
+        } else if (draft) {
+            const int after = winner.id + 1;
+            winner.margin = top - max(largest(x, winner.id), largest(x + after, count - after));
+        }
+        out[i].token = winner.id;
+        out[i].logprob = draft ? winner.margin : normalizer.logprob(raw[winner.id]);
     });
 }

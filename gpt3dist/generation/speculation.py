@@ -6,8 +6,8 @@ timings that steer them, change speed only.
 
 import time
 from array import array
-from dataclasses import dataclass, field
 
+from gpt3dist.generation.forecast import DraftOdds, Timings
 from gpt3dist.generation.group import Group
 from gpt3dist.generation.pages import PagePool
 from gpt3dist.generation.recipe import repeats
@@ -20,37 +20,8 @@ _MOST_ROWS = 36
 _MOST_GUESSES = 11
 _REPEAT = 3  # tokens that must match earlier text
 _MARGIN = 1.04  # a predicted gain below this is taken for noise
+_EARLY_STOP_GAIN = 1.08  # of ending a draft at a close call, over any fixed length
 _RETRY_STEPS = 100  # how often a draft that does not pay gets another try
-
-
-@dataclass
-class _Timings:
-    """Seconds at one batch size."""
-
-    draft: float | None = None
-    real: dict[int, float] = field(default_factory=dict)  # by guesses a sample
-
-    def estimate(self, guesses: int) -> float:
-        """A length that has not been tried is hoped to cost little more than a shorter one."""
-        known = max(tried for tried in self.real if tried <= guesses)
-        return max(self.real[known], self.real[0]) * (1 + 0.02 * (guesses - known))
-
-    def note(self, guesses: int, seconds: float) -> None:
-        before = self.real.get(guesses)
-        self.real[guesses] = now = _blend(before, seconds)
-        for other in self.real:
-            if other == guesses:
-                continue
-            # Contexts grow and machines get busy, which moves all lengths alike. Stale figures
-            # also sink slowly, so that one unlucky step does not rule a length out for good.
-            self.real[other] *= now / (before or now) * (0.999 if other else 0.9995)
-
-
-def _blend(before: float | None, seconds: float) -> float:
-    """Interruptions only ever add time, so a slow step counts for little."""
-    if before is None:
-        return seconds
-    return before + (0.5 if seconds < before else 0.1) * (min(seconds, 1.5 * before) - before)
 
 
 def _tokens_per_step(odds: float, guesses: int) -> float:
@@ -60,38 +31,39 @@ def _tokens_per_step(odds: float, guesses: int) -> float:
 class Speculator:
     def __init__(self, runner: Runner, pool: PagePool) -> None:
         self._runner, self._pool = runner, pool
-        self._timings: dict[int, _Timings] = {}
+        self._timings: dict[int, Timings] = {}
         self._has_draft: bool | None = None if runner.draft_share else False  # None: not yet
-        self._hits, self._misses = 8.5, 1.5  # of the draft, fading
+        self._odds = DraftOdds()
         self._steps = self._steps_without_draft = 0
         self._pending: list[tuple[Sample, int, array, array]] = []
-        self._guesses, self._drafted, self._started = 0, False, 0.0
+        self._margins: dict[Sample, list[float]] = {}  # of the guesses that the draft has made
+        self._guesses, self._started = 0, 0.0
         self.guessed = self.accepted = 0
 
     def propose(self, groups: list[Group]) -> None:
         """Fill the samples' `guesses`, if all that runs is a few plain samples."""
-        self._pending = []
+        self._pending, self._margins = [], {}
         if len(groups) > _MOST_SAMPLES:
             return
         plain = [group for group in groups if isinstance(group, SampleGroup) and group.can_guess]
         pairs = [(group, sample) for group in plain for sample in group.samples]
         if len(plain) < len(groups) or not 0 < len(pairs) <= _MOST_SAMPLES:
             return
-        timings = self._timings.setdefault(len(pairs), _Timings())
+        timings = self._timings.setdefault(len(pairs), Timings(self._runner.draft_share))
         left = [group.request.budget - len(sample.tokens) - 1 for group, sample in pairs]
-        most = min(_MOST_GUESSES, _MOST_ROWS // len(pairs) - 1, max(left)) if timings.real else 0
+        most = min(_MOST_GUESSES, _MOST_ROWS // len(pairs) - 1, max(left)) if timings.plain else 0
         self._consider_building(max(left) // len(pairs))
         copied = [
             _repeated(g.prompt + s.tokens, min(most, n))
             for (g, s), n in zip(pairs, left, strict=True)
         ]
         odds = [s.repeat_odds if text else 0 for (_, s), text in zip(pairs, copied, strict=True)]
-        self._guesses, self._drafted = self._choose(timings, most, odds)
-        if self._drafted:
-            self._draft(timings, pairs, left)
+        count, draft_rate = self._choose(timings, most, odds)
+        if draft_rate:
+            self._draft(timings, pairs, [min(most, n) for n in left], draft_rate)
         else:
             for (group, sample), text in zip(pairs, copied, strict=True):
-                for token in text[: self._guesses]:
+                for token in text[:count]:
                     if not _guess(group, sample, token):
                         break
         self._guesses = max(len(sample.guesses) for _, sample in pairs)
@@ -103,7 +75,7 @@ class Speculator:
         """Learn from the step that has just been recorded."""
         if not self._pending:
             return
-        self._timings[len(self._pending)].note(self._guesses, time.perf_counter() - self._started)
+        self._timings[len(self._pending)].note_real(self._guesses, time.perf_counter() - self._started)
         for sample, known, guesses, copied in self._pending:
             new = sample.tokens[known:]
             for guess, token in zip(copied, new, strict=False):
@@ -113,9 +85,8 @@ class Speculator:
             outcomes = [guess == token for guess, token in zip(guesses, new, strict=False)]
             self.guessed += len(guesses)
             self.accepted += sum(outcomes)
-            for hit in outcomes if self._drafted else ():
-                self._hits = 0.99 * self._hits + hit
-                self._misses = 0.99 * self._misses + (not hit)
+            for margin, hit in zip(self._margins.get(sample, ()), outcomes, strict=False):
+                self._odds.note(margin, hit)
 
     def _consider_building(self, tokens_left: int) -> None:
         """Build the draft once the steps so far and half of those to come would repay it."""
@@ -126,46 +97,54 @@ class Speculator:
             if (self._steps + tokens_left / 2) * saving >= cost:
                 self._has_draft = self._runner.build_draft()
 
-    def _choose(self, timings: _Timings, most: int, repeat_odds: list[float]) -> tuple[int, bool]:
-        """How many guesses give the most tokens a second, and whether the draft makes them."""
+    def _choose(self, timings: Timings, most: int, repeat_odds: list[float]) -> tuple[int, float]:
+        """How many guesses to copy from a repeat or, if the draft is better, its tokens a second."""
         if not most or not (self._has_draft or any(repeat_odds)):
-            return 0, False
-        plain = timings.estimate(0)
-        draft_seconds = timings.draft or plain * self._runner.draft_share
-        draft_odds = self._hits / (self._hits + self._misses)
-        best, choice = _MARGIN / plain, (0, False)
+            return 0, 0
+        best, choice = _MARGIN / timings.plain, (0, 0.0)
         for count in range(1, most + 1):
-            seconds = timings.estimate(count)
+            seconds = timings.real(count)
             if any(repeat_odds):
                 tokens = sum(_tokens_per_step(odds, count) for odds in repeat_odds)
                 if (rate := tokens / len(repeat_odds) / seconds) > best:
-                    best, choice = rate, (count, False)
+                    best, choice = rate, (count, 0)
             if self._has_draft:
-                rate = _tokens_per_step(draft_odds, count) / (seconds + count * draft_seconds)
-                if rate > best:
-                    best, choice = rate, (count, True)
+                tokens = _tokens_per_step(self._odds.overall, count)
+                tokens *= _EARLY_STOP_GAIN if len(repeat_odds) == 1 else 1
+                if (rate := tokens / (seconds + count * timings.draft)) > best:
+                    best, choice = rate, (0, rate)
         self._steps_without_draft = 0 if choice[1] else self._steps_without_draft + 1
         if self._has_draft and not choice[0] and self._steps_without_draft >= _RETRY_STEPS:
             self._steps_without_draft = 0
-            self._hits, self._misses = self._hits / 2 + 1.7, self._misses / 2 + 0.3
-            return 1, True
+            self._odds.forgive()
+            return 0, best
         return choice
 
     def _draft(
-        self, timings: _Timings, pairs: list[tuple[SampleGroup, Sample]], left: list[int]
+        self,
+        timings: Timings,
+        pairs: list[tuple[SampleGroup, Sample]],
+        room: list[int],
+        rate: float,
     ) -> None:
-        for count in range(self._guesses):
+        """Go on while one more guess is expected to yield over `rate` tokens a second."""
+        alive = {sample: 1.0 for _, sample in pairs}  # the odds that all its guesses are right
+        for count in range(max(room)):
             started, step = time.perf_counter(), Step()
-            going = [p for p, n in zip(pairs, left, strict=True) if len(p[1].guesses) == count < n]
-            if not going:
+            going = [p for p, n in zip(pairs, room, strict=True) if len(p[1].guesses) == count < n]
+            gain = self._odds.overall * sum(alive[sample] for _, sample in going) / len(pairs)
+            longer = timings.real(count + 1) - timings.real(count)
+            if not going or (count and gain < rate * (timings.draft + longer)):
                 return
             for group, sample in going:
                 group.add_draft_row(step, self._pool, sample)
             self._runner.launch(step.plan(draft=True))
             step.select(self._runner.finish())
-            for (group, sample), token in zip(going, step.tokens, strict=True):
-                _guess(group, sample, token)
-            timings.draft = _blend(timings.draft, time.perf_counter() - started)
+            for (group, sample), token, margin in zip(going, step.tokens, step.logprobs, strict=True):
+                if _guess(group, sample, token):
+                    self._margins.setdefault(sample, []).append(margin)
+                    alive[sample] *= self._odds.given(margin)
+            timings.note_draft(time.perf_counter() - started)
 
 
 def _guess(group: SampleGroup, sample: Sample, token: int) -> bool:

@@ -57,6 +57,8 @@ class Logits(Protocol):
         Edits, temperature, top-k, top-p and min-p apply in that order. The token is the kept id
         with the largest probability / noise(key, id), where the noise is exponential, so two
         similar distributions under one key tend to give the same token.
+
+        After a draft plan, a token comes with its margin instead: by how many logits it won.
         """
 
     def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:

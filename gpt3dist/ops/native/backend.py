@@ -108,9 +108,9 @@ class NativeBackend:
         return out
 
     def logits(self, x: Rows, table: Packed, group: Group, sizes: Sequence[int]) -> Rows:
-        if self._recording.observes(x, table):
-            return x
         real = table.as_head or table
+        if self._recording.observes(x, real):
+            return x
         head = self._recording.weights(real)
         centred, bias = self._centred(x, head)
         part = self._product(centred, head, bias, None)

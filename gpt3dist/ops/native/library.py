@@ -22,7 +22,7 @@ _SIGNATURES = {
     "matrix_bytes": (_L, [_P, _P]),
     "pack": (_I, [_P, _P, _P, _I, _P, _P, _P, _P]),
     "run": (_I, [_P, _P, _I, _P, _P, _L]),
-    "sample": (_I, [_P, _P, _I, _P, _P]),
+    "sample": (_I, [_P, _P, _I, _P, _I, _P]),
     "best": (_I, [_P, _P, _I, _P, _P, _P, _I, _P]),
     "logprobs": (_I, [_P, _P, _I, _P, _P, _I, _P]),
     "meet": (_I, [_P]),

@@ -83,7 +83,7 @@ class NativeProgram:
     def run(self, plan: Plan) -> NativeLogits | None:
         self._replay(self._pieces[plan.draft], plan)
         if self._logits:
-            self._logits.rows = len(plan.outputs)
+            self._logits.rows, self._logits.draft = len(plan.outputs), plan.draft
         return self._logits
 
     def draft_bytes(self) -> int:

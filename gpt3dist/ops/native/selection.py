@@ -13,14 +13,14 @@ from gpt3dist.ops.selection import Candidates, Rules
 
 class NativeLogits:
     def __init__(self, engine: Engine, slot: Slot) -> None:
-        self.rows = 0  # those of the latest step
+        self.rows, self.draft = 0, False  # of the latest step
         self.slot = slot
         self._engine, self._buffer, self._library = engine, byref(slot.buffer()), library()
 
     def sample(self, rules: Rules) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         out = create_string_buffer(len(rules.records) * abi.CHOICE.itemsize)
         arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
-        check(self._library.g3_sample(*arguments, out))
+        check(self._library.g3_sample(*arguments, self.draft, out))
         choices = np.frombuffer(memoryview(out), abi.CHOICE)
         return choices["token"], choices["logprob"]
 

@@ -22,11 +22,13 @@ FORMATS = {
     torch.bfloat16: Format.BF16,
     torch.int8: Format.I8,
 }
-import os
-_ROTATED_RUN = int(os.environ.get("RR", 1024))
 INT8_RUN = 128
-_LONGEST_RUN = {Format.I8: INT8_RUN, Format.PAIRED: int(os.environ.get("PR", 1024))}
-_DRAFT_RUN = 32
+# Inputs that share a scale, unless a row-parallel layer's chunks decide. Long runs are faster, and
+# rotation is what lets int8 afford them.
+_LONGEST_RUN = {Format.I8: INT8_RUN, Format.PAIRED: 256}
+_ROTATED_RUN = 1024
+# The closer a draft is to the real weights in size, the more its scales' bytes count.
+_DRAFT_RUN = {Format.F32: 32, Format.PAIRED: 32, Format.F16: 64, Format.BF16: 64, Format.I8: 128}
 _SLACK = 128  # floats that a kernel may read past the end of a vector
 
 
@@ -103,7 +105,8 @@ class Packer:
     def draft(self, real: Packed, hidden: np.ndarray | None = None) -> Packed:
         """A 4-bit copy. A head needs the same sample rows."""
         draft = self._allocate(_draft_layout(real.matrix))
-        if hidden is None:
+        if hidden is None or (real.centre and self._format == Format.I8):  # balanced already
+            draft.centre = real.centre
             self._fill(draft, real)
             return draft
         draft.centre = self._fill(draft, real, hidden.mean(0), _balancing_gain(hidden))
@@ -112,8 +115,7 @@ class Packer:
         return draft
 
     def draft_bytes(self, real: Packed) -> int:
-        # A draft is over half the size of int8 weights, and so does not repay its memory.
-        return 0 if self._format == Format.I8 else self._bytes(_draft_layout(real.matrix))
+        return self._bytes(_draft_layout(real.matrix))
 
     def _bytes(self, matrix: abi.Matrix) -> int:
         return library().g3_matrix_bytes(byref(self._engine.kernels), byref(matrix))
@@ -160,5 +162,5 @@ def _readable(weight: Weight) -> Weight:
 
 def _draft_layout(real: abi.Matrix) -> abi.Matrix:
     """A draft only proposes, so its sums need not be exact."""
-    run = run_length(real.run if real.exact else 0, _DRAFT_RUN)
+    run = run_length(real.run if real.exact else 0, _DRAFT_RUN[Format(real.format)])
     return abi.Matrix(None, Format.I4, real.outputs, real.inputs, run, 0, real.gated, True)

@@ -1,0 +1,67 @@
+"""What guesses will cost and how often they will be right, learned from the steps so far."""
+
+import math
+from bisect import bisect
+
+
+class Timings:
+    """At one batch size, a step with n guesses a sample takes `plain` * exp(slope * n) seconds.
+
+    Contexts grow and machines get busy, which moves every time alike. So the slope comes from the
+    changes between one step and the next, and a draft step is kept as a share of a plain one.
+    """
+
+    def __init__(self, draft_share: float) -> None:
+        self.plain = 0.0  # until a step has been timed
+        self._draft_share, self._slope = draft_share, 0.02
+        self._evidence = 4.0  # for the slope: a fading sum of squared changes in n
+        self._last = 0, 0.0
+
+    def real(self, guesses: int) -> float:
+        return self.plain * math.exp(self._slope * guesses)
+
+    @property
+    def draft(self) -> float:
+        return self.plain * self._draft_share
+
+    def note_real(self, guesses: int, seconds: float) -> None:
+        last_guesses, last_seconds = self._last
+        self._last = guesses, seconds
+        if self.plain and (change := guesses - last_guesses):
+            surprise = math.log(seconds / last_seconds) - self._slope * change
+            self._evidence = 0.97 * self._evidence + change**2
+            self._slope += min(max(surprise, -0.3), 0.3) * change / self._evidence
+        # It also sinks slowly, so that one unlucky step does not rule guesses out for good.
+        self._slope = max(self._slope, 0) * 0.999
+        plain = seconds / math.exp(self._slope * guesses)
+        self.plain = _blend(self.plain, plain) if self.plain else plain
+
+    def note_draft(self, seconds: float) -> None:
+        self._draft_share = _blend(self._draft_share, seconds / self.plain)
+
+
+def _blend(before: float, seen: float) -> float:
+    """Interruptions only ever add time, so a slow step counts for little."""
+    return before + 0.25 * (min(seen, 1.3 * before) - before)
+
+
+class DraftOdds:
+    """How often the draft has been right of late: in all, and by the margin of its choice."""
+
+    _EDGES = (0.1, 0.2, 0.35, 0.6, 1.0)
+
+    def __init__(self) -> None:
+        self.overall, self._notes = 0.85, 10
+        self._by_margin = [0.5, 0.65, 0.75, 0.87, 0.94, 0.98]
+
+    def given(self, margin: float) -> float:
+        return self._by_margin[bisect(self._EDGES, margin)]
+
+    def note(self, margin: float, hit: bool) -> None:
+        self._notes += 1
+        self.overall += max(0.01, 1 / self._notes) * (hit - self.overall)
+        self._by_margin[bisect(self._EDGES, margin)] += 0.03 * (hit - self.given(margin))
+
+    def forgive(self) -> None:
+        """The text may have changed since the draft last failed to pay."""
+        self.overall, self._notes = (self.overall + 0.85) / 2, 10

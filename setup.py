@@ -14,7 +14,13 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mprfchw", *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
 BF16 = [*AVX512, "-mavx512bf16"]
 INSTRUCTION_SETS = {
-    "x86_64": {"avx2": AVX2, "avxvnni": [*AVX2, "-mavxvnni"], "avx512": AVX512, "avx512bf16": BF16, "zen5": [*BF16, "-DZEN5=1"]},
+    "x86_64": {
+        "avx2": AVX2,
+        "avxvnni": [*AVX2, "-mavxvnni"],
+        "avx512": AVX512,
+        "avx512bf16": BF16,
+        "zen5": [*BF16, "-DZEN5=1"],
+    },
     "aarch64": {"neon": ["-march=armv8.2-a+dotprod"]},
 }
 # Contraction would let the compiler round one code path differently from another.

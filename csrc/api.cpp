@@ -11,8 +11,8 @@
 #include "pool.h"
 #include "tiling.h"
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512bf16,
-    kernels_zen5, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512,
+    kernels_avx512bf16, kernels_zen5, kernels_neon;
 
 // One rank's threads and kernels. One call at a time.
 struct Engine {
@@ -112,8 +112,8 @@ Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
                 break;
             case ATTENTION:
                 if (!tilings[few].most_rows)  // every layer of a rank has the same heads
-                    tilings[few] = engine.tilers[few].build(step, few ? step.outputs : nullptr, rows,
-                                                            op->attention, pool->threads());
+                    tilings[few] = engine.tilers[few].build(step, few ? step.outputs : nullptr,
+                                                            rows, op->attention, pool->threads());
                 kernels.attention(pool, *op, step, tilings[few]);
                 break;
         }
@@ -169,9 +169,11 @@ Status g3_run(Engine* engine, const Op* ops, int count, const Limits* limits, co
     return guarded([&] { return replay(*engine, ops, count, step); });
 }
 
-Status g3_sample(Engine* engine, const Buffer* logits, int rows, const Rules* rules, int draft, Choice* out) {
+Status g3_sample(Engine* engine, const Buffer* logits, int rows, const Rules* rules, int draft,
+                 Choice* out) {
     if (!valid_rules(*rules, *logits, rows)) return BAD_RULE;
-    return guarded([&] { return engine->kernels.sample(&engine->pool, *logits, *rules, draft, out), OK; });
+    return guarded(
+        [&] { return engine->kernels.sample(&engine->pool, *logits, *rules, draft, out), OK; });
 }
 
 Status g3_best(Engine* engine, const Buffer* logits, int rows, const Rules* rules,

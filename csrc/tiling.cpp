@@ -21,7 +21,8 @@ int rows_per_tile(int rows, int longest, const Attention& spec, int threads) {
 
 }  // namespace
 
-Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Attention& spec, int threads) {
+Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Attention& spec,
+                    int threads) {
     pages_ = step.pages;
     rows_.resize(count);
     int longest = 0;
@@ -57,7 +58,12 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Atte
         tiles_[first_relative].relatives++;
     }
     for (Tile& tile : tiles_) tile.relatives = tiles_[tile.first_relative].relatives;
-    return {tiles_.data(), segments_.data(), int(tiles_.size()), most_rows, longest, most_pages,
+    return {tiles_.data(),
+            segments_.data(),
+            int(tiles_.size()),
+            most_rows,
+            longest,
+            most_pages,
             count == step.rows && independent(step)};
 }
 
@@ -66,7 +72,8 @@ bool Tiler::independent(const Step& step) {
     for (int index = 0; index < int(tiles_.size()); index++)
         for (int r = 0; r < tiles_[index].count; r++) {
             const int row = tiles_[index].rows[r];
-            written_.emplace_back(pages_[step.tables[row] + step.positions[row] / PAGE_TOKENS], index);
+            written_.emplace_back(pages_[step.tables[row] + step.positions[row] / PAGE_TOKENS],
+                                  index);
         }
     std::sort(written_.begin(), written_.end());
     // A tile reads the pages that it writes, so two writers of one page are found here too.
@@ -74,7 +81,8 @@ bool Tiler::independent(const Step& step) {
         for (int s = tiles_[index].first_segment; s < tiles_[index].end_segment; s++)
             for (int at = segments_[s].first_page; at * PAGE_TOKENS < segments_[s].end; at++) {
                 const int32_t page = pages_[segments_[s].table + at];
-                const auto found = std::lower_bound(written_.begin(), written_.end(), std::pair(page, 0));
+                const auto found =
+                    std::lower_bound(written_.begin(), written_.end(), std::pair(page, 0));
                 if (found != written_.end() && found->first == page && found->second != index)
                     return false;
             }

@@ -8,7 +8,8 @@
 class Tiler {
 public:
     // `rows` are the rows that attend, or null for all.
-    Tiling build(const Step& step, const int32_t* rows, int count, const Attention& spec, int threads);
+    Tiling build(const Step& step, const int32_t* rows, int count, const Attention& spec,
+                 int threads);
 
 private:
     struct Sequence {

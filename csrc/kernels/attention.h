@@ -291,9 +291,11 @@ template <class F> struct Attender : Pages<F> {
         for (int kv = 0; kv < spec.kv_heads; kv++)
             most = max(most, tiling.most_rows * (spec.first_head[kv + 1] - spec.first_head[kv]));
         const int tasks = spec.kv_heads * tiling.count;
-        parallel(pool, tasks, Desk(nullptr, tiling, most, padded).bytes, [&](int task, char* scratch) {
-            attend(Desk(scratch, tiling, most, padded), work_of(task), work_of(min(task + 1, tasks - 1)));
-        });
+        parallel(pool, tasks, Desk(nullptr, tiling, most, padded).bytes,
+                 [&](int task, char* scratch) {
+                     attend(Desk(scratch, tiling, most, padded), work_of(task),
+                            work_of(min(task + 1, tasks - 1)));
+                 });
     }
 };
 

@@ -210,15 +210,14 @@ INLINE void multiply_add(typename F::Sum (&sums)[ROWS][VECTORS], const char* row
     }
     UNROLL for (int step = PAIR ? 2 : 0; step < STEPS; step++)
         UNROLL for (int part = 0; part < F::PARTS; part++, rows += 4) {
-            vi weights[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) weights[v] =
-                F::weights(weights_at(step, v), part);
-            UNROLL for (int r = 0; r < ROWS; r++) {
-                const vi inputs = splat(load<int32_t>(rows + r * stride));
-                UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
-                    F::add(sums[r][v], weights[v], inputs);
-            }
+        vi weights[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = F::weights(weights_at(step, v), part);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            const vi inputs = splat(load<int32_t>(rows + r * stride));
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
+                F::add(sums[r][v], weights[v], inputs);
         }
+    }
 }
 
 // How `width` values fall into padded runs.
@@ -242,7 +241,6 @@ template <class F> struct Panels {
         : runs(matrix.inputs, matrix.run),
           count(ceil_div(matrix.outputs, NR) * (matrix.gated ? 2 : 1)),
           run_bytes((runs.padded / F::INPUTS + F::TRAILER) * STEP_BYTES),
-          bytes(int64_t(runs.padded_width() / F::INPUTS + runs.count * F::TRAILER) * STEP_BYTES) {
-    }
+          bytes(int64_t(runs.padded_width() / F::INPUTS + runs.count * F::TRAILER) * STEP_BYTES) {}
     int steps(int run) const { return runs.padded_length(run) / F::INPUTS; }
 };

@@ -21,7 +21,8 @@ template <class F> struct Pages {
     }
 
     char* value_line(int row, int kv) const {
-        return values(page_of(row), kv) + step.positions[row] % PAGE_TOKENS / F::INPUTS * 4 * padded;
+        return values(page_of(row), kv) +
+               step.positions[row] % PAGE_TOKENS / F::INPUTS * 4 * padded;
     }
 
     // Heads of the input: the queries', then the keys', then the values'.

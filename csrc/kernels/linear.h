@@ -45,9 +45,9 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
         const char* end = weights + (left ? span.run_steps : span.last_steps) * 4 * NR;
         do {
             ahead.advance();
-            multiply_add<F>(
-                sums, inputs, stride, Constant<STEPS>{},
-                [&](int64_t step, int v) LAMBDA { return weights + (step * NV + v) * 4 * W; });
+            multiply_add<F>(sums, inputs, stride, Constant<STEPS>{},
+                            [&](int64_t step, int v)
+                                LAMBDA { return weights + (step * NV + v) * 4 * W; });
             weights += STEPS * 4 * NR, inputs += STEPS * 4 * F::PARTS;
         } while (weights < end);
         hide(out), hide(so_far), hide(paused);
@@ -62,7 +62,8 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
             if constexpr (EXACT) {
                 const vf whole = nearest(F::finish(sum, trailers[v], info(r), EXACT_SCALE));
                 store(out + 2 * at, load<vd>(so_far + 2 * at) + low_doubles(whole));
-                store(out + 2 * at + 4 * W, load<vd>(so_far + 2 * at + 4 * W) + high_doubles(whole));
+                store(out + 2 * at + 4 * W,
+                      load<vd>(so_far + 2 * at + 4 * W) + high_doubles(whole));
             } else if constexpr (F::TRAILER) {
                 store(out + at, load(so_far + at) + F::finish(sum, trailers[v], info(r), 1));
             } else {
@@ -85,19 +86,24 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
     if (!runs) return __builtin_memset(out, 0, rows * OUT_STRIDE), done(0, rows);
     const int tiles = ceil_div(rows, F::ROWS), height = rows / tiles, taller = rows % tiles;
     // Short spans keep memory busy, and long ones the multipliers.
-    const int64_t span_bytes = tiles == 1 ? panels.bytes : (tiles <= 8 ? min(4 * tiles, 24) : 128) << 10;
+    const int64_t span_bytes =
+        tiles == 1 ? panels.bytes : (tiles <= 8 ? min(4 * tiles, 24) : 128) << 10;
     const int span_runs = ceil_div(runs, ceil_div(panels.bytes, span_bytes)),
-              span_steps = round_up(ceil_div(run_steps, ceil_div(run_steps * 4 * NR, span_bytes)), STEPS);
+              span_steps =
+                  round_up(ceil_div(run_steps, ceil_div(run_steps * 4 * NR, span_bytes)), STEPS);
     for (int run = 0, step = 0; run < runs;) {
         const int count = min(span_runs, runs - run), left = panels.steps(run + count - 1) - step;
-        const Span span{op.matrix.data + index * panels.bytes + run * panels.run_bytes + step * 4 * NR,
-                  op.in.stride,
-                  (run * run_steps + step) * 4 * F::PARTS,
-                  panels.runs.padded_width() * element_bytes(F::READS) + run * int64_t(sizeof(RunInfo)),
-                  count,
-                  run_steps,
-                  min(left, span_steps),
-                  run == 0, step > 0, left > span_steps};
+        const Span span{
+            op.matrix.data + index * panels.bytes + run * panels.run_bytes + step * 4 * NR,
+            op.in.stride,
+            (run * run_steps + step) * 4 * F::PARTS,
+            panels.runs.padded_width() * element_bytes(F::READS) + run * int64_t(sizeof(RunInfo)),
+            count,
+            run_steps,
+            min(left, span_steps),
+            run == 0,
+            step > 0,
+            left > span_steps};
         const int steps = (count - 1) * run_steps + span.last_steps;
         const int64_t bytes = (steps + (span.pauses ? 0 : count * F::TRAILER)) * 4 * NR;
         if (span.pauses) step += span_steps;
@@ -110,7 +116,8 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
             if (run == runs) soon(row, tile_rows);
             with_count<F::ROWS>(tile_rows, [&](auto n) LAMBDA {
                 multiply_tile<F, n.value, EXACT>(span, row_of<char>(op.in, first_row + row),
-                                                 out + row * OUT_STRIDE, paused + row * 4 * NR, ahead);
+                                                 out + row * OUT_STRIDE, paused + row * 4 * NR,
+                                                 ahead);
             });
             if (run == runs) done(row, tile_rows);
             row += tile_rows;
@@ -162,7 +169,8 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
     const Matrix& matrix = op.matrix;
     const Panels<F> panels(matrix);
     // A task makes a strip of columns: whole runs, if they are to be scaled.
-    const int strip = is_scaled(op.out.format) ? max(NR, op.out.run) : NR, halves = matrix.gated ? 2 : 1;
+    const int strip = is_scaled(op.out.format) ? max(NR, op.out.run) : NR,
+              halves = matrix.gated ? 2 : 1;
     const int strips = ceil_div(matrix.outputs, strip), threads = pool_threads(pool);
     const int64_t fitting = min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_BYTES / op.in.stride));
     const int blocks =
@@ -187,7 +195,8 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
         }
         const int first = task % strips * strip, columns = min(strip, matrix.outputs - first);
         const int panel_count = ceil_div(columns, NR) * halves;
-        float *x = reinterpret_cast<float*>(scratch), *paused = x + MR * strip, *sums = paused + block * NR;
+        float *x = reinterpret_cast<float*>(scratch), *paused = x + MR * strip,
+              *sums = paused + block * NR;
         const RowWriter write(op.out, first, columns);
         const auto soon = [&](int first, int count) LAMBDA {
             for (int row = first; row < first + count; row++) write.prepare(first_row + row);
@@ -195,7 +204,8 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
         const auto done = [&](int row, int count) LAMBDA {
             for (int r = 0; r < count; r++)
                 if constexpr (EXACT)
-                    write_exact(op.out, first_row + row + r, first, columns, sums + 2 * (row + r) * NR);
+                    write_exact(op.out, first_row + row + r, first, columns,
+                                sums + 2 * (row + r) * NR);
                 else epilogue(op, x + r * strip, sums + (row + r) * NR, gap, first, columns);
             if (!EXACT) write(first_row + row, x, count, strip);
         };

@@ -54,7 +54,8 @@ float keep_better(float* weights, int count, int id) {
     return lane_sum(sum);
 }
 
-Winner draw(const float* x, int count, int favourite, const Rule& rule, float* weights, Entry* entries) {
+Winner draw(const float* x, int count, int favourite, const Rule& rule, float* weights,
+            Entry* entries) {
     const float top = x[favourite];
     float least = -INF;
     if (rule.top_k > 0 && rule.top_k < count) {
@@ -73,7 +74,8 @@ Winner draw(const float* x, int count, int favourite, const Rule& rule, float* w
     // The noise stays the same, so this finds the winner within the nucleus without a sort.
     for (const float nucleus = rule.top_p * lane_sum(sum);;) {
         const Winner winner = race(weights, count, rule, favourite);
-        if (rule.top_p >= 1 || winner.id == favourite || keep_better(weights, count, winner.id) < nucleus)
+        if (rule.top_p >= 1 || winner.id == favourite ||
+            keep_better(weights, count, winner.id) < nucleus)
             return winner;
     }
 }
@@ -96,7 +98,8 @@ void sample(Pool* pool, const Buffer& logits, const Rules& rules, bool draft, Ch
         if (top == -INF) return;
         Winner winner{first_at_least(x, top), 0};
         if (rule.temperature > 0) {
-            winner = draw(x, count, winner.id, rule, weights, reinterpret_cast<Entry*>(weights + padded));
+            winner = draw(x, count, winner.id, rule, weights,
+                          reinterpret_cast<Entry*>(weights + padded));
         } else if (draft) {
             const int after = winner.id + 1;
             winner.margin = top - max(largest(x, winner.id), largest(x + after, count - after));

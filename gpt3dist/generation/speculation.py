@@ -75,7 +75,9 @@ class Speculator:
         """Learn from the step that has just been recorded."""
         if not self._pending:
             return
-        self._timings[len(self._pending)].note_real(self._guesses, time.perf_counter() - self._started)
+        self._timings[len(self._pending)].note_real(
+            self._guesses, time.perf_counter() - self._started
+        )
         for sample, known, guesses, copied in self._pending:
             new = sample.tokens[known:]
             for guess, token in zip(copied, new, strict=False):
@@ -98,7 +100,7 @@ class Speculator:
                 self._has_draft = self._runner.build_draft()
 
     def _choose(self, timings: Timings, most: int, repeat_odds: list[float]) -> tuple[int, float]:
-        """How many guesses to copy from a repeat or, if the draft is better, its tokens a second."""
+        """How many guesses to copy from a repeat; or 0, and the draft's tokens a second."""
         if not most or not (self._has_draft or any(repeat_odds)):
             return 0, 0
         best, choice = _MARGIN / timings.plain, (0, 0.0)
@@ -140,7 +142,9 @@ class Speculator:
                 group.add_draft_row(step, self._pool, sample)
             self._runner.launch(step.plan(draft=True))
             step.select(self._runner.finish())
-            for (group, sample), token, margin in zip(going, step.tokens, step.logprobs, strict=True):
+            for (group, sample), token, margin in zip(
+                going, step.tokens, step.logprobs, strict=True
+            ):
                 if _guess(group, sample, token):
                     self._margins.setdefault(sample, []).append(margin)
                     alive[sample] *= self._odds.given(margin)

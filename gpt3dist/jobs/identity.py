@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,9 @@ from gpt3dist.jobs.source import Source
 from gpt3dist.jobs.task import Task
 
 _LONGEST_KEPT = 200  # characters of an option's value; a longer one is kept as its hash
+_REVISION = 2  # of the kernels' rounding; records from 0.1.0 have none
+# What the same processor runs now, by the instruction set that 0.1.0 chose for it.
+_SUCCESSORS = {"avx2": "avxvnni", "avx512bf16": "zen5"}
 
 
 def _digest(value: Any) -> str:
@@ -47,6 +51,23 @@ def _change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return f"with {', '.join(changes)}" if changes else None
 
 
+def _upgraded(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """A job from 0.1.0 goes on with today's kernels."""
+    if "revision" in saved:
+        return saved
+    before, isa = saved.get("instruction set", ""), now["instruction set"]
+    moved = isa is not None and _SUCCESSORS.get(before) == isa
+    upgraded = saved | {"revision": _REVISION, "instruction set": isa if moved else before}
+    paired = moved and isa == "zen5" and now["dtype"] == "float32"
+    if upgraded == now and isa and (now["quantize"] or paired):
+        logging.getLogger("gpt3dist").warning(
+            "this job was started by gpt3dist 0.1.0, which rounded differently, so its remaining "
+            "rows can differ from an unbroken run's%s",
+            "" if now["quantize"] else f"; GPT3DIST_ISA={before} avoids that",
+        )
+    return upgraded
+
+
 class ModelIdentity:
     """The weights are hashed only if their files look different, or else beside a job's start."""
 
@@ -59,6 +80,7 @@ class ModelIdentity:
             "backend": settings.backend,
             "device": settings.device.partition(":")[0],
             "instruction set": _instruction_set() if settings.backend == "native" else None,
+            "revision": _REVISION,
         }
         places = [place for place in (settings.model, settings.tokenizer, settings.lora) if place]
         files = [sorted(_stamps(Path(place), outputs)) for place in places]
@@ -66,7 +88,7 @@ class ModelIdentity:
         self._abandoned = threading.Event()
 
     def change(self, saved: Mapping[str, Any]) -> str | None:
-        if change := _change(saved["arithmetic"], self._arithmetic):
+        if change := _change(_upgraded(saved["arithmetic"], self._arithmetic), self._arithmetic):
             return change
         untouched = self._files and saved["files"] == self._files
         if untouched or saved["model"] == self._checkpoint.fingerprint():

@@ -38,7 +38,9 @@ class Leader:
         return logits
 
     def build_draft(self) -> bool:
-        if 2 * self._draft_bytes * len(self._crew.seat.neighbours) > free_memory():
+        size = self._draft_bytes * len(self._crew.seat.neighbours)
+        # The KV memory takes none until it is used, and must still fit then.
+        if size + max(size, self.capacity.pages * self.capacity.page_bytes) > free_memory():
             return False
         self._launch(Command.BUILD_DRAFT.message)
         self._finish()

@@ -137,6 +137,36 @@ def test_version_1_resumes(tmp_path, monkeypatch):
     assert [row["id"] for row in read_rows(tmp_path / "out.jsonl")] == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize(
+    ("before", "now", "engine", "warned"),
+    [
+        ("portable", "portable", {}, False),
+        ("portable", "portable", {"quantize": "int8"}, True),
+        ("avx2", "avxvnni", {}, False),
+        ("avx512bf16", "zen5", {}, True),
+        ("avx512bf16", "zen5", {"dtype": "bfloat16"}, False),
+    ],
+)
+def test_a_job_from_the_first_release_goes_on(
+    tmp_path, monkeypatch, caplog, before, now, engine, warned
+):
+    if now not in instruction_sets():
+        pytest.skip(f"this processor lacks {now}")
+    job = Job(tmp_path, "random:tiny")
+    monkeypatch.setenv(ISA_VARIABLE, before)
+    job.run(device="cpu", **engine)
+    whole = job.out.read_bytes()
+    job.out.write_bytes(kept := b"".join(whole.splitlines(keepends=True)[:7]))
+    record = job.record.read_bytes()
+    job.record.write_bytes(record.replace(b', "revision": 2', b""))
+    assert job.record.read_bytes() != record
+    monkeypatch.setenv(ISA_VARIABLE, now)
+    summary = job.run(device="cpu", **engine)
+    assert (summary.rows, summary.resumed) == (20, 7)
+    assert ("rounded differently" in caplog.text) == warned
+    assert job.out.read_bytes().startswith(kept if warned else whole)
+
+
 def test_the_record_never_replaces_the_input(tiny, tmp_path):
     (source := tmp_path / "night.job").write_text("a prompt\n")
     with pytest.raises(ValueError, match="is the input"):

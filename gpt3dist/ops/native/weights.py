@@ -86,7 +86,9 @@ class Packer:
         shape = outputs, parts[0].values.shape[1]
         longest = _ROTATED_RUN if rotated else _LONGEST_RUN.get(self._format, shape[1])
         run = chunk or round_up(max(min(longest, shape[1]), 1), abi.PAD)
-        packed = self._allocate(abi.Matrix(None, self._format, *shape, run, chunk > 0, gated, rotated))
+        packed = self._allocate(
+            abi.Matrix(None, self._format, *shape, run, chunk > 0, gated, rotated)
+        )
         self._fill(packed, parts)
         return packed
 

@@ -12,7 +12,7 @@ from gpt3dist.arguments import StrPath, dtype_name, integer
 from gpt3dist.errors import EngineError
 from gpt3dist.generation import streams
 from gpt3dist.generation.loop import Stats
-from gpt3dist.generation.options import SCORE_OPTIONS, check_options, make_options
+from gpt3dist.generation.options import check_options, check_scoring, make_options
 from gpt3dist.generation.prompts import Prompt, as_prompts, encode_prompt
 from gpt3dist.generation.recipe import Recipe
 from gpt3dist.generation.records import Chunk, Completion, Score
@@ -225,9 +225,8 @@ class Generator:
         self, prompts: list[Any], given: dict[str, Any], scoring: bool = False
     ) -> list[Request]:
         facts = self._engine.facts
-        for name in check_options(given) if scoring else ():
-            if name not in SCORE_OPTIONS:
-                raise ValueError(f"{name} does not apply to score")
+        if scoring:
+            check_scoring(check_options(given))
         recipe = Recipe(make_options(given, {} if scoring else facts.defaults), facts)
         requests = []
         for index, prompt in enumerate(prompts):

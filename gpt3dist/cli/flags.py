@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from gpt3dist.arguments import DTYPES
-from gpt3dist.generation.options import OPTIONS, SCORE_OPTIONS, Options, make_options
+from gpt3dist.generation.options import OPTIONS, Options, check_scoring, make_options
 from gpt3dist.runtime.settings import BACKENDS
 
 Command = Callable[..., Any]
@@ -75,9 +75,8 @@ def option_flags(command: Command) -> Command:
         if path := options.pop("choices_file", None):
             lines = filter(str.strip, _text_of(path).split("\n"))
             options["choices"] = (*options.get("choices", ()), *lines)
-        for name in options if score else ():
-            if name not in SCORE_OPTIONS:
-                raise ValueError(f"{flag(name)} does not apply to --score")
+        if score:
+            check_scoring(options, flag)
         make_options(options, {"max_new_tokens": sys.maxsize})  # before the model is loaded
         return command(options=options, score=score, **others)
 

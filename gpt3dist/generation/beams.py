@@ -68,6 +68,8 @@ class BeamGroup(GrowingGroup):
             edited = edits(rules, self.prompt, beam.tokens, beam.constraint)
             rules.add(row, 0, NO_FILTERS, beam.score, edited)
         places = step.want_best(len(self._beams), self._candidates)
+        rows = range(first_row, first_row + len(self._beams))
+        step.want_alternatives(rows, self.recipe.top_logprobs)
         step.recorders.append((self, partial(self._record, step, first_row, places)))
         self.awaited = True
 
@@ -89,8 +91,7 @@ class BeamGroup(GrowingGroup):
         keep_trail = recipe.options.logprobs or recipe.top_logprobs
         alternatives: list[Any] = [None] * len(beams)
         if recipe.top_logprobs:
-            rows = range(first_row, first_row + len(beams))
-            alternatives = step.alternatives(rows, recipe.top_logprobs)
+            alternatives = [step.alternatives[first_row + place] for place in range(len(beams))]
         at_limit = length >= self.request.budget
         running: list[_Beam] = []
         ranked = zip(*(field[places] for field in step.candidates), strict=True)

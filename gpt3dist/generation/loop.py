@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpt3dist.errors import EngineError
+from gpt3dist.generation.ahead import Forerunner
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.runner import Runner
 from gpt3dist.generation.scheduler import Scheduler
 from gpt3dist.generation.speculation import Speculator
 from gpt3dist.generation.step import Step
+from gpt3dist.ops.selection import Logits
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Loop:
         self._scheduler = Scheduler(runner.capacity)
         speculate = speculate and runner.exact and runner.capacity.depth == 1
         self._speculator = Speculator(runner, self._scheduler.pool) if speculate else None
+        self._forerunner = Forerunner(runner, self._scheduler.pool) if runner.queues else None
         self._inbox: list[list[Request]] = []
         self._flying: deque[Step] = deque()
         self._changed, self._prepared = threading.Condition(), threading.Event()
@@ -98,18 +101,27 @@ class Loop:
             self._inbox.clear()
         return self.error is None
 
-    def _turn(self) -> None:
+    def _launch(self) -> tuple[Step, Logits] | None:
+        """Fill the pipeline, and return its oldest step."""
         scheduler, runner = self._scheduler, self._runner
-        scheduler.update()
         if self._speculator:
             self._speculator.propose(scheduler.running)
         while len(self._flying) < runner.capacity.depth and (step := scheduler.plan()):
             runner.launch(step.plan())
             self._flying.append(step)
-        if not self._flying:
+        return (self._flying.popleft(), runner.finish()) if self._flying else None
+
+    def _turn(self) -> None:
+        self._scheduler.update()
+        forerunner = self._forerunner
+        launched = (forerunner and forerunner.take()) or self._launch()
+        if not launched:
             return
-        step = self._flying.popleft()
-        step.select(runner.finish())
+        step, logits = launched
+        if forerunner:
+            forerunner.select(step, logits, self._scheduler.running)
+        else:
+            step.select(logits)
         if self.error:  # an aborted NCCL sum ends without raising, and leaves garbage
             return
         self._steps, self._rows = self._steps + 1, self._rows + step.rows

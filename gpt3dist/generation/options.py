@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -106,6 +106,12 @@ class Options:
 OPTIONS = {option.name: option.metadata for option in fields(Options)}
 SCORE_OPTIONS = ("top_logprobs", "chat")
 CONSTRAINTS = ("choices", "regex", "json_schema")
+
+
+def check_scoring(names: Iterable[str], spelled: Callable[[str], str] = str) -> None:
+    for name in names:
+        if name not in SCORE_OPTIONS:
+            raise ValueError(f"{spelled(name)} does not apply to {spelled('score')}")
 
 
 def check_options(given: Mapping[str, Any]) -> dict[str, Any]:

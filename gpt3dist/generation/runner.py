@@ -31,6 +31,7 @@ class Runner(Protocol):
 
     capacity: Capacity
     exact: bool  # a row's bits do not depend on its batch, which speculation relies on
+    queues: bool  # one stage, whose `finish` does not wait for the device and gives QueuedLogits
     draft_share: float  # the draft's size relative to the weights; 0 if there can be none
 
     def launch(self, plan: Plan) -> None:

@@ -12,7 +12,7 @@ from gpt3dist.generation.pages import PagePool
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Output, Request
 from gpt3dist.generation.step import NO_EDITS, RuleList, Step, ints, no_token_error
-from gpt3dist.ops.plan import PAGE_TOKENS
+from gpt3dist.ops.plan import PAGE_TOKENS, drawn_token
 
 _WORD = 2**64 - 1
 
@@ -36,6 +36,7 @@ class Sample:
         self.guesses = ints()  # of the next tokens, which the next step checks
         self.states = [request.recipe.constraint]  # the constraint now, and after each guess
         self.tail = b""
+        self.row_ahead = 0  # its output in a step that was queued before its token was known
         self.repeat_odds = 0.5  # how often a repeat in the text has foretold its next token
 
     def guess(self, token: int) -> bool:
@@ -56,7 +57,7 @@ class SampleGroup(GrowingGroup):
         seed = secrets.randbits(128) if seed is None else seed
         self.samples = [Sample(request, number, seed) for number in numbers]
         self._distinct = self.recipe.options.choices is not None and len(numbers) > 1
-        self._forked = False
+        self._forked, self._first_draw = False, 0
 
     def _begin(self, step: Step, row: int, last_page: array) -> None:
         first_draw = step.draws.count
@@ -66,8 +67,7 @@ class SampleGroup(GrowingGroup):
         self._await(step, first_draw, [row] * len(self.samples))
 
     def decode(self, step: Step, pool: PagePool) -> None:
-        if len(self.samples) < self.width or not self._forked:
-            self._settle_pages(step, pool)
+        self._settle_pages(step, pool)
         first_draw, rows = step.draws.count, []
         for sample in self.samples:
             tokens, guesses = sample.tokens, sample.guesses
@@ -89,12 +89,30 @@ class SampleGroup(GrowingGroup):
         row = step.add_rows(tokens[-1:], length - 1, 1, self.shared, sample.pages)
         self._add_draw(step.draws, sample, row, tokens)
 
+    def add_rows_ahead(self, step: Step, pool: PagePool) -> None:
+        """Rows for the tokens that the awaited step is still drawing."""
+        self._settle_pages(step, pool)
+        for draw, sample in enumerate(self.samples, self._first_draw):
+            if len(sample.tokens) + 1 < self.request.budget:
+                position, fed = len(self.prompt) + len(sample.tokens), ints([drawn_token(draw)])
+                self.grow(pool, sample.pages, position + 1)
+                sample.row_ahead = step.add_rows(fed, position, 1, self.shared, sample.pages)
+
+    def draw_from_rows_ahead(self, step: Step) -> None:
+        first_draw = step.draws.count
+        for sample in self.samples:
+            self._add_draw(step.draws, sample, sample.row_ahead, sample.tokens)
+        self._await(step, first_draw, [sample.row_ahead for sample in self.samples])
+
     @property
     def can_guess(self) -> bool:
+        """Its pages are its own, and a draw is final."""
         return self._forked and not self._distinct
 
     def _settle_pages(self, step: Step, pool: PagePool) -> None:
         """Free the pages of finished samples, and give each sample its own end of the prompt."""
+        if self._forked and len(self.samples) == self.width:
+            return
         self.keep_only(pool, {page for sample in self.samples for page in sample.pages})
         if not self._forked:
             for sample in self.samples[1:]:
@@ -111,10 +129,14 @@ class SampleGroup(GrowingGroup):
         rules.add(row, draw_key(sample.stream, len(tokens)), recipe.filters(len(tokens)), 0, edits)
 
     def _await(self, step: Step, first_draw: int, rows: list[int]) -> None:
-        self.awaited = True
-        step.recorders.append((self, partial(self._record, step, first_draw, rows)))
+        self.awaited, self._first_draw = True, first_draw
+        if count := self.recipe.top_logprobs:
+            for sample, row in zip(self.samples, rows, strict=True):
+                step.want_alternatives(range(row, row + 1 + len(sample.guesses)), count)
+        step.recorders.append((self, partial(self._record, step, rows)))
 
-    def _record(self, step: Step, draw: int, rows: list[int]) -> None:
+    def _record(self, step: Step, rows: list[int]) -> None:
+        draw = self._first_draw
         if self._distinct:
             self._keep_choices_distinct(step, draw, rows)
         going = []
@@ -150,7 +172,7 @@ class SampleGroup(GrowingGroup):
         sample.tokens.append(token)
         sample.output.logprobs.append(logprob)
         if recipe.top_logprobs:
-            sample.output.alternatives += step.alternatives([row], recipe.top_logprobs)
+            sample.output.alternatives.append(step.alternatives[row][:])
         if token in recipe.end_ids:
             return "eos"
         if recipe.stops:

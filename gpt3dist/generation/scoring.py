@@ -22,6 +22,8 @@ class ScoreGroup(Group):
 
     def _add_prompt_rows(self, step: Step, start: int, end: int, last_page: array) -> None:
         row = step.add_rows(self.prompt[start:end], start, end - start, self.shared, last_page)
+        scored = min(end, len(self.prompt) - 1) - start
+        step.want_alternatives(range(row, row + scored), self.recipe.top_logprobs)
         step.recorders.append((self, partial(self._record, step, row, start, end)))
 
     def _record(self, step: Step, row: int, start: int, end: int) -> None:
@@ -31,8 +33,8 @@ class ScoreGroup(Group):
         if np.isnan(logprobs).any():
             raise no_token_error(NOT_FINITE)
         self._logprobs += logprobs.tolist()
-        if (count := self.recipe.top_logprobs) and len(rows):
-            self._alternatives += step.alternatives(rows.tolist(), count)
+        if count := self.recipe.top_logprobs:
+            self._alternatives += [step.alternatives[row] for row in rows.tolist()]
         if end == len(self.prompt):
             self.finished = True
             alternatives = self._alternatives if count else None

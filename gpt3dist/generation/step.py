@@ -3,15 +3,16 @@
 import struct
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any, cast
 
 import numpy as np
 
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.records import Alternatives
 from gpt3dist.ops.plan import Plan
-from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, RULE, Logits, Rules
+from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, RULE, Logits, QueuedLogits, Rules
 
 Filters = tuple[float, int, float, float]  # temperature, top-k, top-p and min-p
 Edits = tuple[Any, ...]  # the fields of a RULE from `penalty` on, flattened
@@ -65,6 +66,7 @@ class Step:
     tokens: list[int]  # one for each draw
     logprobs: list[float]
     candidates: list[list[Any]]  # the fields of Candidates
+    alternatives: dict[int, Alternatives]  # by row
 
     def __init__(self) -> None:
         self.rows = 0
@@ -73,6 +75,7 @@ class Step:
         self.recorders: deque[tuple[Any, Callable[[], None]]] = deque()
         self._tokens, self._positions, self._tables, self._pages = ints(), ints(), ints(), ints()
         self._sizes, self._counts, self._wanted = ints(), ints(), 0
+        self._alternative_counts: dict[int, int] = {}
 
     def add_rows(self, tokens: array, position: int, outputs: int, *table: array) -> int:
         """A sequence's next tokens, the last `outputs` with logits. Returns their first index."""
@@ -98,23 +101,36 @@ class Step:
         self._wanted += count
         return slice(self._wanted - count, self._wanted)
 
+    def want_alternatives(self, rows: Iterable[int], count: int) -> None:
+        if count:
+            self._alternative_counts.update(dict.fromkeys(rows, count))
+
     def plan(self, draft: bool = False) -> Plan:
         rows = self._tokens, self._positions, self._tables
         return Plan.build(*rows, self.outputs, self._pages, self.copies, draft)
 
-    def select(self, logits: Logits) -> None:
+    def select(self, logits: Logits, meanwhile: Callable[[], None] | None = None) -> None:
+        """`meanwhile` runs while the draws are on their way, and may overwrite the logits."""
         self.logits = logits
-        if self.draws.count:
-            tokens, logprobs = logits.sample(self.draws.rules())
-            self.tokens, self.logprobs = tokens.tolist(), logprobs.tolist()
         if self.beams.count:
             found = logits.best(self.beams.rules(), np.array(self._sizes), np.array(self._counts))
             self.candidates = [field.tolist() for field in found]
+        if self._alternative_counts:
+            self._find_alternatives(self._alternative_counts)
+        if not self.draws.count:
+            return
+        if meanwhile:
+            wait = cast(QueuedLogits, logits).queue_sample(self.draws.rules())
+            meanwhile()
+            tokens, logprobs = wait()
+        else:
+            tokens, logprobs = logits.sample(self.draws.rules())
+        self.tokens, self.logprobs = tokens.tolist(), logprobs.tolist()
 
-    def alternatives(self, rows: Sequence[int], count: int) -> list[Alternatives]:
-        records = np.repeat(NEUTRAL_RULE, len(rows))
-        records["row"] = rows
-        ones = np.ones(len(rows), np.int32)
-        found = self.logits.best(Rules(records), ones, ones * count)
-        pairs = list(zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True))
-        return [pairs[start : start + count] for start in range(0, len(pairs), count)]
+    def _find_alternatives(self, counts: dict[int, int]) -> None:
+        records = np.repeat(NEUTRAL_RULE, len(counts))
+        records["row"] = list(counts)
+        ones = np.ones(len(counts), np.int32)
+        found = self.logits.best(Rules(records), ones, np.array([*counts.values()], np.int32))
+        pairs = zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True)
+        self.alternatives = {row: list(islice(pairs, count)) for row, count in counts.items()}

@@ -17,6 +17,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def drawn_token(draw: int) -> int:
+    """Stands in a plan for the token of a draw of the last step, still on the device."""
+    return ~draw
+
+
 class Plan:
     """Rows are tokens, never padded. A sequence's rows are adjacent, in rising position.
 

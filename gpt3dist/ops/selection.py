@@ -1,5 +1,6 @@
 """Choosing tokens from a step's logits, which never leave the back end."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -44,6 +45,9 @@ class Candidates(NamedTuple):
     logprobs: NDArray[np.float32]  # unedited
 
 
+Drawn = tuple[NDArray[np.int32], NDArray[np.float32]]
+
+
 class Logits(Protocol):
     """[outputs, vocabulary] in fp32, valid until the next step runs. Ties go to the lowest index.
 
@@ -51,7 +55,7 @@ class Logits(Protocol):
     that are returned are those of the unedited distribution.
     """
 
-    def sample(self, rules: Rules) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    def sample(self, rules: Rules) -> Drawn:
         """A token and its log-probability for each rule.
 
         Edits, temperature, top-k, top-p and min-p apply in that order. The token is the kept id
@@ -70,3 +74,10 @@ class Logits(Protocol):
 
     def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
         """The log-probability of each token in its row; NaN if the row is not finite."""
+
+
+class QueuedLogits(Logits, Protocol):
+    """On a device that works through a queue while the host goes on."""
+
+    def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
+        """Start `sample`. The result waits for it, but not for the steps that are queued later."""

@@ -26,6 +26,7 @@ class Leader:
         self._beside = range(1, settings.tp)
         self._before = range(settings.ranks - 1, settings.tp - 1, -1)  # the first stage first
         self.capacity, self.exact = member.capacity, settings.backend == "native"
+        self.queues = settings.backend == "triton" and settings.pp == 1
         self._draft_bytes = member.rank.program.draft_bytes()
         self.draft_share = self._draft_bytes / weight_bytes(settings, member.shard)
 

@@ -31,12 +31,24 @@ def table_row(history):
     return zlib.crc32(bytes(history)) % len(TABLE)
 
 
+class Queued(TorchLogits):
+    """As on a GPU, the next plan can read the draws, and spoils the logits."""
+
+    drawn = None
+
+    def queue_sample(self, rules):
+        self.drawn, logprobs = self.sample(rules)
+        return lambda: (self.drawn, logprobs)
+
+
 class HashRunner:
     """KV memory holds the tokens themselves, so one wrong slot changes a row's logits."""
 
-    exact, draft_share = True, 0.05
+    draft_share = 0.05
 
-    def __init__(self, capacity, after_step):
+    def __init__(self, capacity, after_step, queues):
+        self.exact, self.queues = not queues, queues
+        self.logits, self.rows_ahead = None, 0
         self.capacity, self.after_step, self.plans = capacity, after_step, deque()
         self.kv = np.full((capacity.pages, PAGE_TOKENS), 254, np.uint8)
 
@@ -55,6 +67,12 @@ class HashRunner:
 
     def finish(self):
         plan = self.plans.popleft()
+        if plan.tokens.min() < 0:
+            assert plan.tokens.max() < 0
+            plan.tokens[:] = self.logits.drawn[~plan.tokens]
+            self.rows_ahead += plan.rows
+        if self.logits:
+            self.logits.values = None
         sources, targets = plan.copies.T
         assert len({*targets} - {*sources}) == len(targets)
         self.kv[targets] = self.kv[sources]
@@ -70,7 +88,8 @@ class HashRunner:
             row = table_row(history)
             rows.append(row // 2 if plan.draft and row % 4 == 0 else row)  # drafts can be wrong
         self.after_step()
-        return TorchLogits(TABLE[rows][plan.outputs.tolist()])
+        self.logits = Queued(TABLE[rows][plan.outputs.tolist()])
+        return self.logits
 
 
 def random_request(rng, headers):
@@ -80,6 +99,7 @@ def random_request(rng, headers):
     kind = rng.choice(["sample", "sample", "beams", "score"])
     if kind == "sample":
         given |= {"n": rng.choice([1, 1, 2, 5]), "temperature": rng.choice([0, 1])}
+        given |= {"top_logprobs": rng.choice([0, 2]), "no_repeat_ngram_size": rng.choice([0, 2])}
     elif kind == "beams":
         given |= {"beam_width": (width := rng.randint(1, 5)), "n": rng.randint(1, width)}
     return Request(ints(prompt), Recipe(make_options(given, {}), FACTS), 0, kind == "score")
@@ -93,13 +113,15 @@ def assert_read_own_history(request):
         first = 1 if request.scoring else len(request.prompt)
         exact = [LOGPROBS[table_row(tokens[:i])][tokens[i]] for i in range(first, len(tokens))]
         assert result.logprobs == pytest.approx(exact, abs=1e-5)
+        for i, found in enumerate(result.top_logprobs or (), first):
+            assert [token for token, _ in found] == TABLE[table_row(tokens[:i])].topk(2)[1].tolist()
         assert request.scoring or tokens[-1] == 0 or len(result.tokens) == request.budget
 
 
-def run_mix(seed):
+def run_mix(seed, queues=False):
     rng = random.Random(seed)
     sizes = rng.choice([6, 9, 20, 300]), 1, rng.choice([1, 2, 7, 64]), rng.choice([5, 16, 100])
-    capacity = Capacity(*sizes, depth=1 + seed % 3)
+    capacity = Capacity(*sizes, depth=1 if queues else 1 + seed % 3)
     headers = [rng.choices(range(VOCAB), k=70) for _ in range(2)]
     calls = []
     for _ in range(6):
@@ -122,7 +144,7 @@ def run_mix(seed):
             rng.choice(started).future.cancel()
 
     everything = [request for call in calls for request in call]
-    loop = Loop(HashRunner(capacity, after_step), speculate=True)
+    loop = Loop(runner := HashRunner(capacity, after_step, queues), speculate=True)
     try:
         while calls:
             start_a_call()
@@ -133,14 +155,14 @@ def run_mix(seed):
     finally:
         loop.stop(RuntimeError("the test is over"))
         loop.join()
-    return everything, stats
+    return everything, stats, runner
 
 
 def test_every_row_reads_its_own_history(monkeypatch):
     make_guessing_pay(monkeypatch)
     finished = cancelled = guessed = accepted = 0
     for seed in range(60):
-        requests, stats = run_mix(seed)
+        requests, stats, _ = run_mix(seed)
         assert stats.pages_touched <= stats.pages
         guessed, accepted = guessed + stats.guessed_tokens, accepted + stats.accepted_guesses
         for request in requests:
@@ -152,3 +174,16 @@ def test_every_row_reads_its_own_history(monkeypatch):
     assert finished > 300
     assert cancelled > 30
     assert 0 < accepted < guessed
+
+
+def test_queuing_a_step_before_its_tokens_are_read_changes_no_result():
+    compared = rows_ahead = 0
+    for seed in range(40):
+        (requests, _, runner), (twins, _, _) = run_mix(seed, queues=True), run_mix(seed)
+        rows_ahead += runner.rows_ahead
+        for request, twin in zip(requests, twins, strict=True):
+            if not (request.future.cancelled() or twin.future.cancelled()):
+                assert request.future.result() == twin.future.result()
+                compared += 1
+    assert compared > 150
+    assert rows_ahead > 1000

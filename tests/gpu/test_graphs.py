@@ -1,10 +1,13 @@
 import dataclasses
 import gc
 
+import numpy as np
 import pytest
 import torch
 
 from gpt3dist.model.layout import Shard
+from gpt3dist.ops.plan import drawn_token
+from gpt3dist.ops.selection import NEUTRAL_RULE, Rules
 from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.parallel.group import DistributedGroup, SingleRank
 
@@ -70,3 +73,21 @@ def test_run_does_not_wait_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert logits[-1].values.isfinite().all()
+
+
+@needs_cuda
+def test_a_step_is_queued_behind_a_draw_without_waiting():
+    program, _ = build(TritonBackend(F32, None, DEVICE), SHARD)
+    prompt, decoded = make_plan([(0, 35, [0, 1, 2])]), make_plan([(35, 1, [0, 1, 2])])
+    rules = Rules(np.repeat(NEUTRAL_RULE, 1))
+    decoded.tokens[:] = program.run(prompt).sample(rules)[0]
+    expected, token = program.run(decoded).values.clone(), int(decoded.tokens[0])
+    decoded.tokens[:] = drawn_token(0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        wait = program.run(prompt).queue_sample(rules)
+        found = program.run(decoded)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert wait()[0].tolist() == [token]
+    assert_close(found.values, expected.cpu(), F32)

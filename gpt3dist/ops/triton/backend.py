@@ -29,6 +29,7 @@ class TritonBackend(TorchBackend):
     """Residuals, partial sums and logits are fp32; other activations have the weights' type."""
 
     name = "triton"
+    _group: Group  # known once the model has run
 
     def __init__(
         self,
@@ -66,6 +67,7 @@ class TritonBackend(TorchBackend):
 
     def reduce(self, partial: Tensor, group: Group) -> Tensor:
         self._capturable &= group.capturable
+        self._group = group
         return super().reduce(partial, group)
 
     def add_norm(
@@ -101,7 +103,9 @@ class TritonBackend(TorchBackend):
     def compile(  # type: ignore[override]
         self, forward: Callable[[Batch], Tensor | None], kv_memory: Tensor, limits: Limits
     ) -> GraphProgram:
-        return GraphProgram(forward, kv_memory, limits, lambda: self._capturable)
+        return GraphProgram(
+            forward, kv_memory, limits, lambda: self._capturable, lambda: self._group
+        )
 
 
 def _check_device(device: torch.device) -> None:

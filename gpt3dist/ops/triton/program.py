@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from gpt3dist.ops.interface import Limits
+from gpt3dist.ops.interface import Group, Limits
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.triton.batch import DeviceBatch, Step, lay_out, most_words, pad
 from gpt3dist.ops.triton.graphs import GraphRecorder, Replay, record_on_cpu
@@ -34,9 +34,12 @@ class GraphProgram:
         kv_memory: Tensor,
         limits: Limits,
         capturable: Callable[[], bool],
+        group: Callable[[], Group],
     ) -> None:
-        """`capturable` is asked only after `forward` has run once."""
+        """`capturable` and `group` are asked only after `forward` has run once."""
         self._forward, self._kv_memory, self._capturable = forward, kv_memory, capturable
+        self._group = group
+        self._drawn: Tensor | None = None  # the latest tokens, on the one rank that draws
         device, self._rows = kv_memory.device, bucket(min(limits.outputs, GRAPH_ROWS))
         words = most_words(self._rows, limits.positions)
         self._inputs = torch.empty(words, dtype=torch.int32, device=device)
@@ -51,7 +54,7 @@ class GraphProgram:
             logits = self._replay(step)
             if logits is None:
                 logits = self._eager(step)
-        return None if logits is None else TritonLogits(logits)
+        return None if logits is None else TritonLogits(logits, self._keep_drawn)
 
     def draft_bytes(self) -> int:
         return 0
@@ -92,4 +95,20 @@ class GraphProgram:
         """Pages are copied for all layers first, which leaves a step that can be run twice."""
         batch = DeviceBatch(upload(step, self._kv_memory.device, buffer), self._kv_memory)
         copy_pages(self._kv_memory, batch.step.copies)
+        if step.tokens[0] < 0:
+            self._feed_drawn(batch.tokens)
         return batch
+
+    def _keep_drawn(self, tokens: Tensor) -> None:
+        self._drawn = tokens
+
+    def _feed_drawn(self, tokens: Tensor) -> None:
+        """Fill a step of `drawn_token`s, and its padding. Other ranks get them from a sum."""
+        if self._drawn is None:
+            tokens.zero_()
+        else:
+            tokens.copy_(self._drawn.index_select(0, (~tokens).clamp_min_(0)))
+        if (group := self._group()).size > 1:
+            total = tokens.float()
+            group.all_reduce(total)
+            tokens.copy_(total)

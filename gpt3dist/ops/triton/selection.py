@@ -1,5 +1,6 @@
 """Sampling and beam selection on the device. Each call ends with one small copy to the host."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -7,21 +8,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Rules
+from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Drawn, Rules
 from gpt3dist.ops.triton.draw import BLOCK_IDS, Summary, draw, summarize
 from gpt3dist.ops.triton.edits import apply_edits, has_edits
 from gpt3dist.ops.triton.tiles import ramps
-from gpt3dist.ops.triton.transfer import upload
+from gpt3dist.ops.triton.transfer import download, upload
 
 
 class TritonLogits:
-    def __init__(self, values: Tensor) -> None:
-        self.values = values.contiguous()
+    def __init__(self, values: Tensor, on_drawn: Callable[[Tensor], None] | None = None) -> None:
+        """`on_drawn` is given each call's tokens, on the device."""
+        self.values, self._on_drawn = values.contiguous(), on_drawn
 
-    def sample(self, rules: Rules) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        records, values = rules.records, self.values
-        if not len(records):
+    def sample(self, rules: Rules) -> Drawn:
+        if not len(rules.records):
             return np.zeros(0, np.int32), np.zeros(0, np.float32)
+        return self.queue_sample(rules)()
+
+    def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
+        records, values = rules.records, self.values
         filters = (records["temperature"] > 0) & (records["top_k"] < values.shape[1])
         top_k = records["top_k"] * filters
         keys = np.ascontiguousarray(records["key"]).view(np.int32)
@@ -39,10 +44,17 @@ class TritonLogits:
                 floors = largest[at, (ks - 1).clamp_min(0)].masked_fill_(ks == 0, -torch.inf)
             drawn = draw(values, maxima, at, words, temperatures, floors, top_ps, min_ps)
             picked = self._logprobs(self.values[rows, drawn.clamp_min(0)], rows)
-            tokens, bits = torch.stack([drawn, picked.view(torch.int32)]).cpu().numpy()
-        logprobs = bits.view(np.float32)
-        tokens[np.isnan(logprobs)] = NOT_FINITE
-        return tokens, logprobs
+            arrive = download(torch.stack([drawn, picked.view(torch.int32)]))
+        if self._on_drawn:
+            self._on_drawn(drawn)
+
+        def wait() -> Drawn:
+            tokens, bits = arrive()
+            logprobs = bits.view(np.float32)
+            tokens[np.isnan(logprobs)] = NOT_FINITE
+            return tokens, logprobs
+
+        return wait
 
     def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
         total = int(counts.sum())

@@ -1,6 +1,6 @@
-"""Sending several small arrays to the device in one copy that does not wait for it."""
+"""Copies to and from the device that do not wait for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -36,3 +36,18 @@ def upload(
         view.view(torch.float32) if array.dtype == np.float32 else view
         for view, array in zip(views, arrays, strict=True)
     ]
+
+
+def download(tensor: Tensor) -> Callable[[], np.ndarray]:
+    """Queue a copy to the host. The result waits for that copy, and not for later work."""
+    if not tensor.is_cuda:
+        return tensor.numpy
+    target = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    target.copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> np.ndarray:
+        copied.synchronize()
+        return target.numpy()
+
+    return wait

@@ -1,6 +1,7 @@
 import pytest
 
 from gpt3dist import Generator
+from gpt3dist.ops.triton.program import GraphProgram
 
 from .twins import DEVICE, quiet
 
@@ -32,4 +33,27 @@ def test_same_completions_as_the_torch_back_end(engines, method, options):
     )
     assert [c.tokens for c in ours] == [c.tokens for c in expected]
     for completion, twin in zip(ours, expected, strict=True):
+        assert completion.logprobs == pytest.approx(twin.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_steps_are_queued_before_their_tokens_are_read(engines, monkeypatch, tp):
+    prompts = ["a", "bc", "d"]  # three rows are padded to four
+    options = {"max_new_tokens": 5, "seed": 1, "no_repeat_ngram_size": 1, "logprobs": True}
+    # The first sample ends when its next row is already queued.
+    options["stop_token_ids"] = engines[1].generate(prompts, **options)[0].tokens[2:3]
+    expected = engines[1].generate(prompts, **options)
+    assert [len(completion.tokens) for completion in expected] == [3, 5, 5]
+    run, queued = GraphProgram.run, []
+
+    def watched(program, plan):
+        queued.append(int((plan.tokens < 0).sum()))
+        return run(program, plan)
+
+    monkeypatch.setattr(GraphProgram, "run", watched)
+    with Generator("random:tiny", backend="triton", device=DEVICE, kv_memory="4MiB", tp=tp) as ours:
+        found = ours.generate(prompts, **options)
+    assert queued == [0, 0, 3, 3, 2]
+    for completion, twin in zip(found, expected, strict=True):
+        assert completion.tokens == twin.tokens
         assert completion.logprobs == pytest.approx(twin.logprobs, abs=1e-4)

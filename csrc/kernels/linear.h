@@ -1,7 +1,8 @@
 // Products of a few or many rows with packed weights.
 //
 // Summation order: each run of inputs is one chain. The runs' sums are added in order, or, if the
-// matrix is exact, are scaled by 2^28, rounded to integers and added in fp64, in any order.
+// matrix is exact, are scaled by 2^28, rounded to integers and added in fp64, which is exact in any
+// order.
 
 constexpr float EXACT_SCALE = 0x1p28f;
 

@@ -7,6 +7,8 @@ import pytest
 from conftest import GPT2, SMOLLM, TINY
 from generation.support import content, idle, make_guessing_pay, on_cpu, prose, random_ids
 
+from gpt3dist.generation.speculation import Speculator
+
 KINDS = [
     {"temperature": 0},
     {"seed": 1, "n": 2, "top_p": 0.9, "repetition_penalty": 1.1},
@@ -144,6 +146,23 @@ def test_speculation_with_a_draft(gpt2, monkeypatch, tp):
         assert stopped.text == " 5, 6, 7, 8, 9, 10,"
         stats = guessing.stats()
         assert stats.accepted_guesses < stats.guessed_tokens
+
+
+def test_speculation_with_a_draft_of_int8_weights(monkeypatch):
+    make_guessing_pay(monkeypatch)
+    monkeypatch.setattr(Speculator, "_consider_building", build_at_once)
+    with (
+        on_cpu(GPT2, quantize="int8") as guessing,
+        on_cpu(GPT2, quantize="int8", speculate=False) as plain,
+    ):
+        check = functools.partial(assert_guessing_changes_nothing, guessing, plain)
+        check("The tide", temperature=0, no_repeat_ngram_size=2, max_new_tokens=48)
+        check("The tide", seed=1, top_p=0.9, no_repeat_ngram_size=2, max_new_tokens=48)
+        assert guessing.stats().accepted_guesses > 40
+
+
+def build_at_once(speculator, tokens_left):
+    speculator._has_draft = speculator._has_draft or speculator._runner.build_draft()
 
 
 def test_speculation_from_repeats(tiny, monkeypatch):

@@ -41,6 +41,7 @@ CONFIGS = {
         64, 48, 100, 4, 1, 24, rope=RopeConfig(dims=12, interleaved=True), qk_norm=True,
         sliding_windows=(21, 0), scale_by_inverse_layer=True, **LLAMA,
     ),
+    "wide": config(70, 1100, 2600, 2, 1, 128, **LLAMA),  # several runs, each cut into spans
     "relu": config(70, 16, 33, 1, 1, 128, activation="squared_relu", qk_norm=True),
 }  # fmt: skip
 # Precision, and the error allowed relative to the logits' size: a few roundings of the format.
@@ -103,7 +104,7 @@ def test_matches_the_twin_and_ignores_chunking_and_threads(name, mode):
         assert torch.equal(run(native(CONFIGS[name], mode, isa, threads=3), *cuts), whole), isa
 
 
-@pytest.mark.parametrize("name", ["gpt", "odd", "llama"])
+@pytest.mark.parametrize("name", ["gpt", "odd", "llama", "wide"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("tp", [2, 5])
 def test_every_degree_gives_the_same_bits(name, mode, tp):
@@ -143,8 +144,45 @@ def test_forks_that_share_pages_equal_lone_sequences(isa, mode):
     assert torch.equal(logits(model, plan), alone[[69, 69, 32]])
 
 
+@pytest.mark.parametrize("name", ["gpt", "windowed"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_row_may_read_pages_that_a_distant_sequence_fills_in_the_same_step(name, seed):
+    alone, rng = run(native(CONFIGS[name], "fp32"), 64), np.random.default_rng(seed)
+    model = native(CONFIGS[name], "fp32", threads=3)
+    positions, tables, pages = [], [], []
+    # The last sequence fills pages 0 and 1, which the first reads; the others share nothing.
+    lone = [(0, rng.integers(1, 17), [10 + i]) for i in range(rng.integers(1, 9))]
+    for start, end, table in [(32, rng.integers(33, 49), [0, 1, 2]), *lone, (0, 32, [0, 1])]:
+        positions += range(start, end)
+        tables += [len(pages)] * (end - start)
+        pages += table
+    plan = Plan.build(TOKENS[positions], positions, tables, range(len(positions)), pages)
+    assert torch.equal(logits(model, plan), alone[positions])
+
+
 @pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize("mode", ["fp32", "bf16"])
+@pytest.mark.parametrize("seed", range(3))
+def test_fp32_stays_accurate_when_weights_and_activations_differ_in_size(isa, seed):
+    """Paired products add one to the other."""
+    config, generator = CONFIGS["wide"], torch.Generator().manual_seed(seed)
+    tensors = weights(config)
+    expected = run(program(config, TorchBackend(), tensors=tensors), 20)
+
+    def powers(count, most):
+        return 2.0 ** torch.randint(-most, most + 1, (count,), generator=generator)
+
+    # None of these changes the function, but for the size of each logit.
+    gain, sizes = powers(1, 30) * powers(config.hidden_size, 2), powers(config.vocab_size, 30)
+    sizes[0] = 0
+    tensors["final_norm.weight"] *= gain
+    tensors["head.weight"] *= sizes[:, None] / gain
+    found = run(native(config, "fp32", isa, tensors=tensors), 20)
+    assert error(found[:, 1:] / sizes[1:], expected[:, 1:]) < MODES["fp32"][2]
+    assert not found[:, 0].any()
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("mode", ["fp32", "bf16", "int8"])
 @pytest.mark.parametrize("name", ["gpt", "odd", "llama"])
 def test_the_draft_is_close_and_leaves_the_real_pass_alone(isa, mode, name):
     model = native(CONFIGS[name], mode, isa)

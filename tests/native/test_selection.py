@@ -11,7 +11,7 @@ from gpt3dist.ops.native.memory import allocate
 from gpt3dist.ops.native.selection import NativeLogits
 from gpt3dist.ops.native.tape import Slot
 from gpt3dist.ops.plan import Plan
-from gpt3dist.ops.reference.selection import TorchLogits
+from gpt3dist.ops.reference.selection import TorchLogits, noise
 from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Rules
 
 pytestmark = pytest.mark.parametrize("isa", instruction_sets())
@@ -92,6 +92,20 @@ def test_frequencies_follow_transformers_distribution(isa, settings):
     exact = scores[0].double().softmax(0).numpy()
     assert not counts[exact == 0].any()
     assert chisquare(counts[exact > 0], exact[exact > 0] * len(records)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5, 1.3])
+def test_a_drafts_margin_is_its_lead_over_the_runner_up(isa, temperature):
+    values = torch.randn(60, 1001, generator=torch.Generator().manual_seed(0))
+    logits, records = native(values, isa), np.repeat(NEUTRAL_RULE, 60)
+    records["row"], records["key"], records["temperature"] = range(60), range(60), temperature
+    real, _ = logits.sample(Rules(records))
+    logits.draft = True
+    tokens, margins = logits.sample(Rules(records))
+    noises = torch.stack([noise(key, torch.arange(1001)) for key in range(60)])
+    first, second = (values - temperature * noises.log()).topk(2).values.T
+    assert tokens.tolist() == real.tolist()
+    np.testing.assert_allclose(margins.clip(0, 2), (first - second).clamp_max(2), atol=1e-4)
 
 
 def test_bad_rows_and_rules_are_reported(isa):

@@ -71,20 +71,23 @@ void read_panel(float* panel, float* scales, const Matrix& matrix, int64_t index
     }
 }
 
-// Calls take(input, weights) for the W columns from `column` of a packed matrix.
+// Calls take(input, weights) for the W columns from `column` of a packed matrix. Unless told to
+// undo a rotation, it gives the rotated weights and their padding.
 template <class F, class Take>
-INLINE void unpack_columns(const Matrix& matrix, int64_t column, Take take) {
+INLINE void unpack_columns(const Matrix& matrix, int64_t column, bool undo, Take take) {
     const Panels<F> panels(matrix);
     const char* start = matrix.data + column / NR * panels.bytes + column % NR * 4;
     for (int run = 0; run < panels.runs.count; run++) {
         const char* steps = start + run * panels.run_bytes;
-        const int length = panels.runs.length(run), first_input = run * matrix.run;
+        const int length = matrix.rotated && !undo ? panels.runs.padded_length(run)
+                                                   : panels.runs.length(run),
+                  first_input = run * matrix.run;
         const vf scales = F::TRAILER ? load(steps + panels.steps(run) * panels.STEP_BYTES) : vf{};
         const auto get = [&](int step, int i) LAMBDA {
             if constexpr (F::TRAILER) return F::get(steps + step * panels.STEP_BYTES, i, scales);
             else return F::get(steps + step * panels.STEP_BYTES, i);
         };
-        if (F::READS == I8 && matrix.rotated) {
+        if (F::READS == I8 && matrix.rotated && undo) {
             for_blocks(panels.runs.padded_length(run), [&](auto n, int first) LAMBDA {
                 vf block[n.value];
                 for (int step = 0; step < n / F::INPUTS; step++)
@@ -102,11 +105,22 @@ INLINE void unpack_columns(const Matrix& matrix, int64_t column, Take take) {
     }
 }
 
-template <class Take> INLINE void unpack(const Matrix& matrix, int64_t column, Take take) {
+template <class Take>
+INLINE void unpack(const Matrix& matrix, int64_t column, bool undo, Take take) {
     with_format(matrix.format, [&](auto f) LAMBDA {
         // A draft is never read back.
-        if constexpr (f.INPUTS != Int4::INPUTS) unpack_columns<decltype(f)>(matrix, column, take);
+        if constexpr (f.INPUTS != Int4::INPUTS)
+            unpack_columns<decltype(f)>(matrix, column, undo, take);
     });
+}
+
+// One column of a matrix whose runs have no gaps, into x, which is padded.
+void read_column(float* x, const Matrix& matrix, int64_t column) {
+    const vi lane = splat(int32_t(column % W));
+    unpack(matrix, column / W * W, false,
+           [&](int input, vf columns) LAMBDA { x[input] = pick(columns, columns, lane)[0]; });
+    for (int first = 0; matrix.rotated && first < matrix.inputs; first += matrix.run)
+        prepare_run(x + first, round_up(min(matrix.run, matrix.inputs - first), PAD), true);
 }
 
 // One run of W columns, from a vector for each input.
@@ -203,7 +217,7 @@ void pack(Pool* pool, const Matrix& target, const Source* parts, int count, cons
                 for (int column = 0; column < NR; column += W) {
                     float* weights = panel + column;
                     if (packed)
-                        unpack(*packed, index * NR + column,
+                        unpack(*packed, index * NR + column, true,
                                [&](int64_t input, vf x) LAMBDA { store(weights + input * NR, x); });
                     if (any_scales && !keep_levels)
                         for (int64_t k = 0; k < inputs; k++)

@@ -24,10 +24,7 @@ void lookup(Pool* pool, const Op& op, const int32_t* ids, int rows) {
             for (int i = 0; i < width; i += W)
                 store(x + i, gather_stored(stored_at(table, id, i), table.format, 1, width - i));
         } else {
-            const vi lane = splat(int32_t(id % W));
-            unpack(op.matrix, id / W * W, [&](int input, vf columns) LAMBDA {
-                x[input] = pick(columns, columns, lane)[0];
-            });
+            read_column(x, op.matrix, id);
         }
     });
 }

@@ -7,8 +7,8 @@ from gpt3dist.bench.workloads import Workload
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import canonical_tensors
 
-# Bytes of a weight, and of a key or value. int8 has an fp32 scale for about 128 weights.
-_BYTES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 2), "int8": (1 + 4 / 128, 2)}
+# Bytes of a weight, and of a key or value. The scales of int8 weights add about 1%.
+_BYTES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 2), "int8": (1.01, 2)}
 PRECISIONS = tuple(_BYTES)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mprfchw", *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
@@ -55,7 +56,12 @@ class BuildLibrary(build_ext):
 
         def build(name: str, sources: list[str], more: list[str]) -> list[str]:
             folder = str(Path(self.build_temp, name))
-            return self.compiler.compile(sources, folder, extra_postargs=flags + more)
+            try:
+                return self.compiler.compile(sources, folder, extra_postargs=flags + more)
+            except CompileError:
+                if name == "avxvnni":  # binutils before 2.36 cannot assemble it; AVX2 stands in
+                    return []
+                raise
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [

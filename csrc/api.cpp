@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <exception>
-#if defined(__aarch64__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -11,8 +13,9 @@
 #include "pool.h"
 #include "tiling.h"
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512,
-    kernels_avx512bf16, kernels_zen5, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512bf16,
+    kernels_zen5, kernels_neon;
+extern const Kernels kernels_avxvnni __attribute__((weak));  // see setup.py
 
 // One rank's threads and kernels. One call at a time.
 struct Engine {
@@ -32,7 +35,10 @@ std::vector<const Kernels*> usable_kernels() {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
     if (HAS("avx2") && HAS("fma")) found.push_back(&kernels_avx2);
-    if (HAS("avxvnni")) found.push_back(&kernels_avxvnni);
+    unsigned features = 0, unused;  // clang 14 has no name for AVX-VNNI here
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    if (HAS("avx2") && features & bit_AVXVNNI && &kernels_avxvnni)
+        found.push_back(&kernels_avxvnni);
     if (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni")) {
         found.push_back(&kernels_avx512);
         if (HAS("avx512bf16")) {

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -57,15 +56,7 @@ def _upgraded(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
         return saved
     before, isa = saved.get("instruction set", ""), now["instruction set"]
     moved = isa is not None and _SUCCESSORS.get(before) == isa
-    upgraded = saved | {"revision": _REVISION, "instruction set": isa if moved else before}
-    paired = moved and isa == "zen5" and now["dtype"] == "float32"
-    if upgraded == now and isa and (now["quantize"] or paired):
-        logging.getLogger("gpt3dist").warning(
-            "this job was started by gpt3dist 0.1.0, which rounded differently, so its remaining "
-            "rows can differ from an unbroken run's%s",
-            "" if now["quantize"] else f"; GPT3DIST_ISA={before} avoids that",
-        )
-    return upgraded
+    return saved | {"revision": _REVISION, "instruction set": isa if moved else before}
 
 
 class ModelIdentity:
@@ -94,6 +85,14 @@ class ModelIdentity:
         if untouched or saved["model"] == self._checkpoint.fingerprint():
             return None
         return "with a different model, adapter or tokenizer"
+
+    def rounds_differently(self, saved: Mapping[str, Any]) -> bool:
+        """Than the release that started a job which is otherwise unchanged."""
+        now = self._arithmetic
+        if "revision" in saved["arithmetic"] or now["backend"] != "native":
+            return False
+        paired = now["instruction set"] == "zen5" and now["dtype"] == "float32"
+        return paired or bool(now["quantize"])
 
     def describe(self) -> Future[dict[str, Any]]:
         def work() -> dict[str, Any]:

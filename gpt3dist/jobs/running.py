@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -91,6 +92,11 @@ def run_job(
 
         if out.saved:
             out.resume()
+            if out.rows < source.count and identity.rounds_differently(out.saved):
+                logging.getLogger("gpt3dist").warning(
+                    "this job was started by gpt3dist 0.1.0, which rounded differently, so its "
+                    "remaining rows can differ from an unbroken run's; see the changelog"
+                )
         writer = _Writer(out, source, job, None if out.saved else identity.describe())
         rows = itertools.islice(source.rows(), out.rows, None)
         runs = dealer.answers(rows, generator.capacity.batch, _WRITE_SECONDS)

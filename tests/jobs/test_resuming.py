@@ -165,6 +165,9 @@ def test_a_job_from_the_first_release_goes_on(
     assert (summary.rows, summary.resumed) == (20, 7)
     assert ("rounded differently" in caplog.text) == warned
     assert job.out.read_bytes().startswith(kept if warned else whole)
+    caplog.clear()
+    assert job.run(device="cpu", **engine).resumed == 20
+    assert not caplog.text
 
 
 def test_the_record_never_replaces_the_input(tiny, tmp_path):

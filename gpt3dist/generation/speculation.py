@@ -37,7 +37,7 @@ class Speculator:
         self._steps = self._steps_without_draft = 0
         self._pending: list[tuple[Sample, int, array, array]] = []
         self._margins: dict[Sample, list[float]] = {}  # of the guesses that the draft has made
-        self._guesses, self._started = 0, 0.0
+        self._started = 0.0
         self.guessed = self.accepted = 0
 
     def propose(self, groups: list[Group]) -> None:
@@ -66,7 +66,6 @@ class Speculator:
                 for token in text[:count]:
                     if not _guess(group, sample, token):
                         break
-        self._guesses = max(len(sample.guesses) for _, sample in pairs)
         for (_, sample), text in zip(pairs, copied, strict=True):
             self._pending.append((sample, len(sample.tokens), sample.guesses[:], text))
         self._started = time.perf_counter()
@@ -75,9 +74,8 @@ class Speculator:
         """Learn from the step that has just been recorded."""
         if not self._pending:
             return
-        self._timings[len(self._pending)].note_real(
-            self._guesses, time.perf_counter() - self._started
-        )
+        longest = max(len(guesses) for _, _, guesses, _ in self._pending)
+        self._timings[len(self._pending)].note_real(longest, time.perf_counter() - self._started)
         for sample, known, guesses, copied in self._pending:
             new = sample.tokens[known:]
             for guess, token in zip(copied, new, strict=False):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpt3dist.ops.native import abi
 from gpt3dist.ops.native.library import Engine, check, library
 from gpt3dist.ops.native.tape import Slot
-from gpt3dist.ops.selection import Candidates, Rules
+from gpt3dist.ops.selection import Candidates, Drawn, Rules
 
 
 class NativeLogits:
@@ -17,7 +17,7 @@ class NativeLogits:
         self.slot = slot
         self._engine, self._buffer, self._library = engine, byref(slot.buffer()), library()
 
-    def sample(self, rules: Rules) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    def sample(self, rules: Rules) -> Drawn:
         out = create_string_buffer(len(rules.records) * abi.CHOICE.itemsize)
         arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
         check(self._library.g3_sample(*arguments, self.draft, out))

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Rules
+from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Drawn, Rules
 
 _LOW = 0xFFFFFFFF
 
@@ -25,7 +25,7 @@ class TorchLogits:
     def __init__(self, values: Tensor) -> None:
         self.values = values
 
-    def sample(self, rules: Rules) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    def sample(self, rules: Rules) -> Drawn:
         tokens = np.array([self._draw(rule, rules) for rule in rules.records], np.int32)
         return tokens, self.logprobs(rules.records["row"], tokens.clip(0))
 

@@ -25,10 +25,10 @@ template <Format FORMAT> INLINE void write_floats(char* row, int first, const fl
 
 INLINE vi size_bits(vf x) { return vi(magnitude(x)); }  // ordered like sizes, with NaN on top
 
-// Pads a run with zeros, rotates it if asked, and returns its largest size in every lane.
+// Pads a run with zeros, rotates it if asked, and returns the largest size in each lane.
 INLINE vi prepare_run(float* x, int count, bool rotated) {
     const int padded = round_up(count, PAD);
-    for (int i = count; i < padded; i++) x[i] = 0;
+    for (int i = count / W * W; count < padded && i < padded; i += W) store(x + i, first_lanes(load(x + i), count - i));
     vi most{};
     for_blocks(padded, [&](auto n, int i) LAMBDA {
         vf block[n.value / W];
@@ -39,32 +39,47 @@ INLINE vi prepare_run(float* x, int count, bool rotated) {
             most = max(most, size_bits(block[v]));
         }
     });
-    return splat(lane_max(most));
+    return most;
 }
 
-INLINE RunInfo quantize_run(char* to, const float* x, int padded, vi most) {
-    const float scale = vf(most)[0] / 127;
-    const vf inverse = 127.f / larger(vf(most), splat(1e-30f));
-    vi sum{};
-    for (int i = 0; i < padded; i += W) {
-        const vi levels = nearest_int(load(x + i) * inverse);
-        store(to + i, __builtin_convertvector(levels, vb));
-        sum += levels;
+// How each scaled format writes a run, given its largest size. `write` returns the lanes of a sum,
+// which `info` gets whole.
+struct Quantizer {
+    using Sum = vu;
+    static INLINE vu write(char* to, const float* x, int padded, vi most) {
+        const vf inverse = 127.f / larger(vf(most), splat(1e-30f));
+        const auto levels = [&](int i) LAMBDA { return nearest_int(load(x + i) * inverse); };
+        vu sum{};
+        int i = 0;
+        for (; i + 4 * W <= padded; i += 4 * W) {
+            const vi four[] = {levels(i), levels(i + W), levels(i + 2 * W), levels(i + 3 * W)};
+            store(to + i, to_bytes(four));
+            sum += vu(four[0] + four[1]) + vu(four[2] + four[3]);
+        }
+        for (; i < padded; i += W)
+            store(to + i, __builtin_convertvector(levels(i), vb)), sum += vu(levels(i));
+        return sum;
     }
-    const uint32_t total = lane_sum(vu(sum));
-    return {scale, scale * int32_t(total), int32_t(-total * Int8::BIAS)};
-}
+    static INLINE RunInfo info(vi most, uint32_t sum) {
+        const float scale = vf(most)[0] / 127;
+        return {scale, scale * int32_t(sum), int32_t(-sum * Int8::BIAS)};
+    }
+};
 
-INLINE RunInfo pair_run(char* to, const float* x, int padded, vi most) {
-    const vf scale = Paired::scale_of(most), inverse = Paired::inverse_of(scale);
-    vf products{};
-    for (int i = 0; i < padded; i += W) {
-        const vf y = load(x + i) * inverse;
-        store(to + 4 * i, y);
-        products = fma(y, pick(y, y, lanes() ^ 1), products);
+struct Pairer {
+    using Sum = vf;
+    static INLINE vf write(char* to, const float* x, int padded, vi most) {
+        const vf inverse = Paired::inverse_of(Paired::scale_of(most));
+        vf products{};
+        for (int i = 0; i < padded; i += W) {
+            const vf y = load(x + i) * inverse;
+            store(to + 4 * i, y);
+            products = fma(y, pick(y, y, lanes() ^ 1), products);
+        }
+        return lanes() % Paired::GROUP == 0 ? products : vf{};
     }
-    return {scale[0], lane_sum(lanes() % Paired::GROUP == 0 ? products : vf{}), 0};
-}
+    static INLINE RunInfo info(vi most, float sum) { return {Paired::scale_of(most)[0], sum, 0}; }
+};
 
 // Writes columns [first, first + count) of any row. Scaled rows take whole runs.
 struct RowWriter {
@@ -89,26 +104,40 @@ struct RowWriter {
     }
 
     // Up to MR rows, `gap` floats apart in x, which is padded to PAD and may be overwritten.
-    // Scaling a run is a long chain of steps, so the rows take each step together.
     void operator()(int row, float* x, int rows = 1, int64_t gap = 0) const {
-        const bool gapless = !is_scaled(buffer.format) && runs.padded == runs.run;
+        if (buffer.format == I8) return scaled<Quantizer>(row, x, rows, gap);
+        if (ZEN5 && buffer.format == PAIRED) return scaled<Pairer>(row, x, rows, gap);
+        const bool gapless = runs.padded == runs.run;
         for (int run = first_run, done = 0; done < count; run++) {
-            const int at = gapless ? first : run * runs.padded;
-            const int length = gapless ? count : runs.length(run), padded = round_up(length, PAD);
-            vi most[MR];
-            for (int r = 0; r < rows && is_scaled(buffer.format); r++)
-                most[r] = prepare_run(x + r * gap + done, length, buffer.rotated);
+            const int at = gapless ? first : run * runs.padded,
+                      length = gapless ? count : runs.length(run);
             for (int r = 0; r < rows; r++) {
                 char* to = row_of<char>(buffer, row + r);
-                const float* from = x + r * gap + done;
-                if (buffer.format == F32) write_floats<F32>(to, at, from, length);
-                else if (buffer.format == BF16) write_floats<BF16>(to, at, from, length);
-                else
-                    store(to + infos + run * sizeof(RunInfo),
-                          buffer.format == PAIRED ? pair_run(to + 4 * at, from, padded, most[r])
-                                                  : quantize_run(to + at, from, padded, most[r]));
+                if (buffer.format == F32) write_floats<F32>(to, at, x + r * gap + done, length);
+                else write_floats<BF16>(to, at, x + r * gap + done, length);
             }
             done += length;
+        }
+    }
+
+private:
+    // Scaling a run is a long chain of steps, so the rows take each step together.
+    template <class Scaler> void scaled(int row, float* x, int rows, int64_t gap) const {
+        char* const to = row_of<char>(buffer, row);
+        const int64_t stride = buffer.stride, run_bytes = runs.padded * element_bytes(buffer.format);
+        for (int run = first_run, done = 0; done < count; done += runs.length(run++)) {
+            const int length = runs.length(run), padded = round_up(length, PAD);
+            vi most[MR];
+            typename Scaler::Sum sums[MR];
+            UNROLL for (int r = 0; r < MR; r++) most[r] = vi{}, sums[r] = typename Scaler::Sum{};
+            for (int r = 0; r < rows; r++)
+                most[r] = prepare_run(x + r * gap + done, length, buffer.rotated);
+            lane_maxima(most);
+            for (int r = 0; r < rows; r++)
+                sums[r] = Scaler::write(to + r * stride + run * run_bytes, x + r * gap + done, padded, most[r]);
+            lane_sums(sums);
+            for (int r = 0; r < rows; r++)
+                store(to + r * stride + infos + run * sizeof(RunInfo), Scaler::info(most[r], sums[r][0]));
         }
     }
 };

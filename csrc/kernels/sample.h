@@ -18,15 +18,23 @@ struct Winner {
 };
 constexpr float CLEAR_MARGIN = 2;
 
+// A row's weights, and where those vectors start that hold an id which could win.
+struct Field {
+    float* weights;
+    int32_t *first, *end;
+};
+
 // `favourite` has weight 1. Noise is at least its uniform variate, so few ids need a logarithm.
-Winner race(const float* weights, int count, const Rule& rule, int favourite) {
+Winner race(const Field& field, const Rule& rule, int favourite) {
+    const float* weights = field.weights;
     const auto speed = [&](int id, uint32_t bits) {
         return weights[id] / -__builtin_log1p((bits + 0.5) * -0x1p-32);
     };
     int winner = favourite;
     double best = speed(favourite, noise_bits(rule.key, splat(favourite))[0]);
     double second = best * __builtin_exp(-min(CLEAR_MARGIN / rule.temperature, 20.f));
-    for (int i = 0; i < count; i += W) {
+    for (const int32_t* start = field.first; start < field.end; start++) {
+        const int i = *start;
         const vu bits = noise_bits(rule.key, lanes() + i);
         const vf needed =
             larger(to_float(vi(bits >> 8)) * float(second * 0x0.ffp-24), splat(1e-37f));
@@ -42,10 +50,12 @@ Winner race(const float* weights, int count, const Rule& rule, int favourite) {
 }
 
 // Keeps only the ids that rank before `id`, and returns their weight.
-float keep_better(float* weights, int count, int id) {
+float keep_better(const Field& field, int id) {
+    float* weights = field.weights;
     const float own = weights[id];
     vf sum{};
-    for (int i = 0; i < count; i += W) {
+    for (const int32_t* start = field.first; start < field.end; start++) {
+        const int i = *start;
         const vf w = load(weights + i);
         const vf kept = (w > own) | ((w == own) & (lanes() < id - i)) ? w : vf{};
         store(weights + i, kept);
@@ -54,28 +64,40 @@ float keep_better(float* weights, int count, int id) {
     return lane_sum(sum);
 }
 
+// `spare` has room for an Entry for each id.
 Winner draw(const float* x, int count, int favourite, const Rule& rule, float* weights,
-            Entry* entries) {
+            char* spare) {
     const float top = x[favourite];
     float least = -INF;
     if (rule.top_k > 0 && rule.top_k < count) {
-        Leaders leaders{entries, rule.top_k};
+        Leaders leaders{reinterpret_cast<Entry*>(spare), rule.top_k};
         leaders.scan(x, count);
         least = leaders.floor();
     }
     const float sharpness = min(1 / rule.temperature, __FLT_MAX__), min_p = rule.min_p;
-    vf sum{};
-    for_vectors(x, count, -INF, [&](int i, vf y) LAMBDA {
-        const vf w = y >= least ? exp((y - top) * sharpness) : vf{};
-        sum += w;
-        store(weights + i, w >= min_p ? w : vf{});
-    });
+    vf sums{};
+    const auto weigh = [&](auto cut) LAMBDA {
+        for_vectors(x, count, -INF, [&](int i, vf y) LAMBDA {
+            vf w = exp((y - top) * sharpness);
+ if (cut) w = y >= least ? w : vf{};
+            sums += w;
+            if (cut) w = w >= min_p ? w : vf{};
+ store(weights + i, w);
+        });
+    };
+    least > -INF || min_p > 0 ? weigh(Constant<1>{}) : weigh(Constant<0>{});
+    // Lighter ids are outside the nucleus even if all weigh as much; the 0.001 allows for rounding.
+    // No noise makes up for a weight under 2^-40.
+    const float sum = lane_sum(sums);
+    const vf lightest = splat(max((0.999f - rule.top_p) * sum / count, 0x1p-40f));
+    Field field{weights, reinterpret_cast<int32_t*>(spare), reinterpret_cast<int32_t*>(spare)};
+    for (int i = 0; i < count; i += W)
+        *field.end = i, field.end += any_at_least(load(weights + i), lightest);
     // A winner outside the nucleus drops out with all ids below it, and the race is read again.
     // The noise stays the same, so this finds the winner within the nucleus without a sort.
-    for (const float nucleus = rule.top_p * lane_sum(sum);;) {
-        const Winner winner = race(weights, count, rule, favourite);
-        if (rule.top_p >= 1 || winner.id == favourite ||
-            keep_better(weights, count, winner.id) < nucleus)
+    for (const float nucleus = rule.top_p * sum;;) {
+        const Winner winner = race(field, rule, favourite);
+        if (rule.top_p >= 1 || winner.id == favourite || keep_better(field, winner.id) < nucleus)
             return winner;
     }
 }
@@ -99,7 +121,7 @@ void sample(Pool* pool, const Buffer& logits, const Rules& rules, bool draft, Ch
         Winner winner{first_at_least(x, top), 0};
         if (rule.temperature > 0) {
             winner = draw(x, count, winner.id, rule, weights,
-                          reinterpret_cast<Entry*>(weights + padded));
+                          reinterpret_cast<char*>(weights + padded));
         } else if (draft) {
             const int after = winner.id + 1;
             winner.margin = top - max(largest(x, winner.id), largest(x + after, count - after));

@@ -66,8 +66,9 @@ INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE vf magnitude(vf x) { return vf(vi(x) & 0x7fffffff); }
 
 INLINE vi lanes() {
-    static constexpr int32_t index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load<vi>(index);
+    vi index{};
+    UNROLL for (int i = 0; i < W; i++) index[i] = i;
+    return index;
 }
 
 // The first `count` lanes of x, and `other` in the rest.
@@ -86,15 +87,24 @@ template <class V> INLINE V pick(V a, V b, vi index) {
 #endif
 }
 
-template <class V, class Join> INLINE auto fold(V x, Join join) {
-    UNROLL for (int half = W / 2; half; half /= 2) x = join(x, pick(x, x, lanes() ^ half));
-    return +x[0];
+// Joins the lanes of each vector, and leaves the result in all of them.
+template <class V, int N, class Join> INLINE void fold(V (&x)[N], Join join) {
+    UNROLL for (int half = W / 2; half; half /= 2) UNROLL for (int i = 0; i < N; i++) x[i] =
+        join(x[i], pick(x[i], x[i], lanes() ^ half));
+}
+template <class V, int N> INLINE void lane_sums(V (&x)[N]) {
+    fold(x, [](V a, V b) LAMBDA { return a + b; });
+}
+template <class V, int N> INLINE void lane_maxima(V (&x)[N]) {
+    fold(x, [](V a, V b) LAMBDA { return max(a, b); });
 }
 template <class V> INLINE auto lane_sum(V x) {
-    return fold(x, [](V a, V b) LAMBDA { return a + b; });
+    V one[] = {x};
+    return lane_sums(one), +one[0][0];
 }
 template <class V> INLINE auto lane_max(V x) {
-    return fold(x, [](V a, V b) LAMBDA { return max(a, b); });
+    V one[] = {x};
+    return lane_maxima(one), +one[0][0];
 }
 
 INLINE void transpose(vf (&rows)[W]) {
@@ -175,6 +185,23 @@ INLINE vh to_f16(vf x) {
 
 #endif
 #endif
+
+// The bytes of four vectors of small integers, in order.
+INLINE vi to_bytes(const vi (&x)[4]) {
+#if X86_512
+    const auto halves = [&](int i) LAMBDA { return _mm512_packs_epi32(__m512i(x[i]), __m512i(x[i + 1])); };
+    const vi mixed = vi(_mm512_packs_epi16(halves(0), halves(2)));
+#elif X86_256
+    const auto halves = [&](int i) LAMBDA { return _mm256_packs_epi32(__m256i(x[i]), __m256i(x[i + 1])); };
+    const vi mixed = vi(_mm256_packs_epi16(halves(0), halves(2)));
+#else
+    vb parts[4];
+    UNROLL for (int i = 0; i < 4; i++) parts[i] = __builtin_convertvector(x[i], vb);
+    const vi mixed = load<vi>(parts);
+#endif
+    // x86 packs each 16 bytes apart.
+    return pick(mixed, mixed, lanes() % (W / 4) * 4 + lanes() / (W / 4));
+}
 
 INLINE vf from_bf16(vh x) { return vf(widen(x) << 16); }
 

@@ -28,7 +28,8 @@ INLINE vi size_bits(vf x) { return vi(magnitude(x)); }  // ordered like sizes, w
 // Pads a run with zeros, rotates it if asked, and returns the largest size in each lane.
 INLINE vi prepare_run(float* x, int count, bool rotated) {
     const int padded = round_up(count, PAD);
-    for (int i = count / W * W; count < padded && i < padded; i += W) store(x + i, first_lanes(load(x + i), count - i));
+    for (int i = count / W * W; count < padded && i < padded; i += W)
+        store(x + i, first_lanes(load(x + i), count - i));
     vi most{};
     for_blocks(padded, [&](auto n, int i) LAMBDA {
         vf block[n.value / W];
@@ -124,7 +125,8 @@ private:
     // Scaling a run is a long chain of steps, so the rows take each step together.
     template <class Scaler> void scaled(int row, float* x, int rows, int64_t gap) const {
         char* const to = row_of<char>(buffer, row);
-        const int64_t stride = buffer.stride, run_bytes = runs.padded * element_bytes(buffer.format);
+        const int64_t stride = buffer.stride,
+                      run_bytes = runs.padded * element_bytes(buffer.format);
         for (int run = first_run, done = 0; done < count; done += runs.length(run++)) {
             const int length = runs.length(run), padded = round_up(length, PAD);
             vi most[MR];
@@ -134,10 +136,12 @@ private:
                 most[r] = prepare_run(x + r * gap + done, length, buffer.rotated);
             lane_maxima(most);
             for (int r = 0; r < rows; r++)
-                sums[r] = Scaler::write(to + r * stride + run * run_bytes, x + r * gap + done, padded, most[r]);
+                sums[r] = Scaler::write(to + r * stride + run * run_bytes, x + r * gap + done,
+                                        padded, most[r]);
             lane_sums(sums);
             for (int r = 0; r < rows; r++)
-                store(to + r * stride + infos + run * sizeof(RunInfo), Scaler::info(most[r], sums[r][0]));
+                store(to + r * stride + infos + run * sizeof(RunInfo),
+                      Scaler::info(most[r], sums[r][0]));
         }
     }
 };

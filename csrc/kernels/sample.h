@@ -79,10 +79,10 @@ Winner draw(const float* x, int count, int favourite, const Rule& rule, float* w
     const auto weigh = [&](auto cut) LAMBDA {
         for_vectors(x, count, -INF, [&](int i, vf y) LAMBDA {
             vf w = exp((y - top) * sharpness);
- if (cut) w = y >= least ? w : vf{};
+            if (cut) w = y >= least ? w : vf{};
             sums += w;
             if (cut) w = w >= min_p ? w : vf{};
- store(weights + i, w);
+            store(weights + i, w);
         });
     };
     least > -INF || min_p > 0 ? weigh(Constant<1>{}) : weigh(Constant<0>{});
@@ -120,8 +120,8 @@ void sample(Pool* pool, const Buffer& logits, const Rules& rules, bool draft, Ch
         if (top == -INF) return;
         Winner winner{first_at_least(x, top), 0};
         if (rule.temperature > 0) {
-            winner = draw(x, count, winner.id, rule, weights,
-                          reinterpret_cast<char*>(weights + padded));
+            winner =
+                draw(x, count, winner.id, rule, weights, reinterpret_cast<char*>(weights + padded));
         } else if (draft) {
             const int after = winner.id + 1;
             winner.margin = top - max(largest(x, winner.id), largest(x + after, count - after));

@@ -189,10 +189,12 @@ INLINE vh to_f16(vf x) {
 // The bytes of four vectors of small integers, in order.
 INLINE vi to_bytes(const vi (&x)[4]) {
 #if X86_512
-    const auto halves = [&](int i) LAMBDA { return _mm512_packs_epi32(__m512i(x[i]), __m512i(x[i + 1])); };
+    const auto halves = [&](int i)
+                            LAMBDA { return _mm512_packs_epi32(__m512i(x[i]), __m512i(x[i + 1])); };
     const vi mixed = vi(_mm512_packs_epi16(halves(0), halves(2)));
 #elif X86_256
-    const auto halves = [&](int i) LAMBDA { return _mm256_packs_epi32(__m256i(x[i]), __m256i(x[i + 1])); };
+    const auto halves = [&](int i)
+                            LAMBDA { return _mm256_packs_epi32(__m256i(x[i]), __m256i(x[i + 1])); };
     const vi mixed = vi(_mm256_packs_epi16(halves(0), halves(2)));
 #else
     vb parts[4];

@@ -29,7 +29,8 @@ class _Beam:
 
 
 class BeamGroup(GrowingGroup):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, cheap_rows: int) -> None:
+        """A step of `cheap_rows` costs little more than a step of one."""
         options = request.recipe.options
         assert options.beam_width is not None
         super().__init__(request, options.beam_width)
@@ -44,6 +45,12 @@ class BeamGroup(GrowingGroup):
         self._candidates = max(2, 1 + len(self.recipe.end_ids)) * self.width
         self._beams: list[_Beam] = []
         self._output = Output(request)
+        # Scores only fall, so in the last step of a wide search for few results, the leading beams
+        # go first and usually rule out the rest. Under a constraint the score does not rank alone.
+        leaders = max(cheap_rows, self.width // 4)
+        pays = 4 * options.n <= leaders <= self.width // 2 and not self.recipe.constraint
+        self._leaders = leaders if pays else self.width
+        self._trailing: list[_Beam] = []
 
     def _begin(self, step: Step, row: int, last_page: array) -> None:
         self._beams = [_Beam(0, ints(), 0.0, [], last_page, self.recipe.constraint, b"")]
@@ -51,7 +58,7 @@ class BeamGroup(GrowingGroup):
 
     def decode(self, step: Step, pool: PagePool) -> None:
         beams, position = self._beams, len(self.prompt) + len(self._beams[0].tokens) - 1
-        self.keep_only(pool, set().union(*(beam.pages for beam in beams)))
+        self.keep_only(pool, set().union(*(beam.pages for beam in beams + self._trailing)))
         first_row, previous = len(step.outputs), None
         for beam in beams:
             if position % PAGE_TOKENS == 0:
@@ -77,7 +84,15 @@ class BeamGroup(GrowingGroup):
         self.awaited = False
         length = len(self._beams[0].tokens) + 1
         running = self._select(step, first_row, places, length)
-        if not running or self._hypotheses.is_done(running[0].score, length):
+        if self._trailing:
+            n = self.recipe.options.n
+            running = [b for b in self._trailing if self._hypotheses.admits(b.score, length, n)]
+            self._trailing = []
+        elif running and self._hypotheses.is_done(running[0].score, length):
+            running = []
+        elif length + 1 == self.request.budget:
+            running, self._trailing = running[: self._leaders], running[self._leaders :]
+        if not running:
             self._finish()
             return
         # Siblings side by side share pages, which attention then reads once.
@@ -130,7 +145,7 @@ class BeamGroup(GrowingGroup):
     def _stream(self) -> None:
         """Send the tokens that every possible winner begins with."""
         finished = self._hypotheses.best(self.recipe.options.n)
-        rivals = [*self._beams, *(beam for _, (beam, _) in finished)]
+        rivals = [*self._beams, *self._trailing, *(beam for _, (beam, _) in finished)]
         first, last = (pick(beam.tokens for beam in rivals) for pick in (min, max))
         agreed = next(
             (i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), None

@@ -53,6 +53,11 @@ class BeamHypotheses(Generic[T]):
             length = self.max_length
         return self._heap[0][0] >= best_sum_logprobs / length**self.length_penalty
 
+    def admits(self, sum_logprobs: float, length: int, count: int) -> bool:
+        """Whether such a hypothesis would be among the best `count`."""
+        score = sum_logprobs / length**self.length_penalty
+        return sum(kept >= score for kept, _, _ in self._heap) < count
+
     def best(self, count: int) -> list[tuple[float, T]]:
         """Scores and hypotheses, best first."""
         return [(score, item) for score, _, item in heapq.nlargest(count, self._heap)]

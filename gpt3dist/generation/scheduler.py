@@ -35,7 +35,7 @@ def _groups(request: Request, capacity: Capacity) -> list[Group]:
     if request.scoring:
         return [ScoreGroup(request)]
     if request.recipe.options.beam_width:
-        return [BeamGroup(request)]
+        return [BeamGroup(request, capacity.batch // 16)]
     numbers, width = range(request.recipe.options.n), _width(request, capacity)
     return [SampleGroup(request, numbers[first : first + width]) for first in numbers[::width]]
 

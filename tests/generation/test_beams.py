@@ -51,6 +51,25 @@ def test_random_searches_match_transformers(tiny, twin):
     assert early >= 5
 
 
+def test_a_wide_search_for_few_results_skips_only_hopeless_beams(tiny):
+    saved, second_passes = 0, 0
+    for seed in range(60):
+        rng = random.Random(seed)
+        prompt, width = random_ids(rng.randint(1, 15), seed), rng.choice([32, 50, 100])
+        options = {"beam_width": width, "max_new_tokens": rng.randint(2, 20), "top_logprobs": 1}
+        options |= {"length_penalty": rng.choice([-1, 0, 1, 2]), "early_stopping": "never"}
+        options |= {"repetition_penalty": rng.choice([1, 0.5, 2])}
+        options |= {"stop_token_ids": rng.sample(range(256), rng.choice([0, 0, 20]))}
+        start, whole = idle(tiny), tiny.beam_search([prompt], n=width, **options)
+        middle, few = idle(tiny), tiny.beam_search([prompt], n=rng.randint(1, 4), **options)
+        end = idle(tiny)
+        assert few == whole[: len(few)], seed
+        assert_joins(list(tiny.stream_generate(prompt, **options)), whole[0])
+        saved += end.rows - middle.rows < middle.rows - start.rows
+        second_passes += end.steps - middle.steps > middle.steps - start.steps
+    assert saved >= 20 and second_passes >= 5
+
+
 def test_width_one_is_greedy(tiny):
     [beam] = tiny.beam_search("abc", beam_width=1, logprobs=True)
     [greedy] = tiny.generate("abc", temperature=0, logprobs=True)

@@ -34,11 +34,11 @@ std::vector<const Kernels*> usable_kernels() {
     std::vector<const Kernels*> found{&kernels_portable};
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
-    if (HAS("avx2") && HAS("fma")) found.push_back(&kernels_avx2);
+    if (!HAS("avx2") || !HAS("fma")) return found;
+    found.push_back(&kernels_avx2);
     unsigned features = 0, unused;  // clang 14 has no name for AVX-VNNI here
     __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-    if (HAS("avx2") && features & bit_AVXVNNI && &kernels_avxvnni)
-        found.push_back(&kernels_avxvnni);
+    if (features & bit_AVXVNNI && &kernels_avxvnni) found.push_back(&kernels_avxvnni);
     if (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni")) {
         found.push_back(&kernels_avx512);
         if (HAS("avx512bf16")) {

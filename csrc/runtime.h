@@ -33,7 +33,7 @@ struct Tile {
 struct Tiling {
     const Tile* tiles;
     const Segment* segments;
-    int32_t count, most_rows, longest;
+    int32_t count, most_rows, most_queries, longest;
     int32_t most_pages;  // in one tile's segments
     // Every row attends, and no tile reads a page that another's rows are written to.
     bool independent;

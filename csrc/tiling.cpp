@@ -6,16 +6,13 @@ namespace {
 
 // Few enough that a tile's scores stay in a core's second-level cache, and that its tasks, one for
 // each KV head, keep every thread busy to the end.
-int rows_per_tile(int rows, int longest, const Attention& spec, int threads) {
+int rows_per_tile(int rows, int longest, int kv_heads, int group, int threads) {
     constexpr int FEWEST_QUERIES = 9;
-    int heads = 1;
-    for (int kv = 0; kv < spec.kv_heads; kv++)
-        heads = std::max(heads, spec.first_head[kv + 1] - spec.first_head[kv]);
-    const int most = std::max(1, (longest > 2048 ? 24 : 48) / heads);
+    const int most = std::max(1, (longest > 2048 ? 24 : 48) / group);
     const auto uneven = [&](int tasks) { return tasks % threads && tasks < 8 * threads; };
     const int fewest_tiles = (rows + most - 1) / most;
     int tiles = fewest_tiles;
-    while (uneven(tiles * spec.kv_heads) && rows / (tiles + 1) * heads >= FEWEST_QUERIES) tiles++;
+    while (uneven(tiles * kv_heads) && rows / (tiles + 1) * group >= FEWEST_QUERIES) tiles++;
     return tiles == fewest_tiles ? most : (rows + tiles - 1) / tiles;
 }
 
@@ -30,7 +27,10 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Atte
         rows_[i] = rows ? rows[i] : i;
         longest = std::max(longest, step.positions[rows_[i]] + 1);
     }
-    const int most_rows = rows_per_tile(count, longest, spec, threads);
+    int group = 1;  // the most query heads of one KV head
+    for (int kv = 0; kv < spec.kv_heads; kv++)
+        group = std::max(group, spec.first_head[kv + 1] - spec.first_head[kv]);
+    const int most_rows = rows_per_tile(count, longest, spec.kv_heads, group, threads);
     int most_pages = 0;
     tiles_.clear();
     segments_.clear();
@@ -58,13 +58,10 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Atte
         tiles_[first_relative].relatives++;
     }
     for (Tile& tile : tiles_) tile.relatives = tiles_[tile.first_relative].relatives;
-    return {tiles_.data(),
-            segments_.data(),
-            int(tiles_.size()),
-            most_rows,
-            longest,
-            most_pages,
-            count == step.rows && independent(step)};
+    return {tiles_.data(),      segments_.data(),
+            int(tiles_.size()), most_rows,
+            most_rows * group,  longest,
+            most_pages,         count == step.rows && independent(step)};
 }
 
 bool Tiler::independent(const Step& step) {

@@ -46,13 +46,14 @@ struct Desk {
     int64_t stride;    // of the scores
     size_t bytes = 0;
 
-    Desk(char* memory, const Tiling& tiling, int most_queries, int padded)
+    Desk(char* memory, const Tiling& tiling, int padded)
         : stride(4 * (round_up(tiling.longest, 2 * PAD) + PAD)) {  // odd in cache lines
         const auto take = [&](auto*& part, size_t size) {
             __builtin_memcpy(&part, &memory, sizeof memory);
             size = round_up(size, 64), bytes += size;
             if (memory) memory += size;
         };
+        const int most_queries = tiling.most_queries;
         take(ranges, sizeof(Range) * (3 * tiling.most_pages + 5 * tiling.most_rows));
         take(lengths, 4 * most_queries), take(softmax, 4 * most_queries), take(head, 8 * padded);
         take(queries, 4 * most_queries * padded), take(contexts, 4 * most_queries * padded);
@@ -85,7 +86,9 @@ template <class F> struct Attender : Pages<F> {
         for (const Segment* s = work.first; s < work.end; s++)
             for (int at = work.start_of(*s); at < s->end && index < stop; at += PAGE_TOKENS) {
                 const char* start = keys(step.pages[s->table + at / PAGE_TOKENS], work.kv) + offset;
-                if (index++ >= skip) *to++ = {start, start + half_bytes};
+                // Values are in the order of token pairs, so a page's unused end is left out.
+                const int tokens = offset ? min(PAGE_TOKENS, s->end - at + 1) : PAGE_TOKENS;
+                if (index++ >= skip) *to++ = {start, start + half_bytes * tokens / PAGE_TOKENS};
             }
         return to;
     }
@@ -257,8 +260,6 @@ template <class F> struct Attender : Pages<F> {
 
     void attend(const Desk& desk, const Work& work, const Work& next) const {
         const Tile& tile = work.tile;
-        for (int r = 0; r < tile.count; r++)
-            prefetch_bytes(heads_of(tile.rows[r], work.head).start, 4 * work.group * size);
         for (int r = 0, q = 0; r < tile.count; r++)
             for (int member = 0; member < work.group; member++, q++) {
                 desk.lengths[q] = step.positions[tile.rows[r]] + 1;
@@ -287,15 +288,10 @@ template <class F> struct Attender : Pages<F> {
     void run(Pool* pool) const {
         this->copy(pool);
         if (!tiling.independent) this->write_all(pool);
-        int most = 0;
-        for (int kv = 0; kv < spec.kv_heads; kv++)
-            most = max(most, tiling.most_rows * (spec.first_head[kv + 1] - spec.first_head[kv]));
         const int tasks = spec.kv_heads * tiling.count;
-        parallel(pool, tasks, Desk(nullptr, tiling, most, padded).bytes,
-                 [&](int task, char* scratch) {
-                     attend(Desk(scratch, tiling, most, padded), work_of(task),
-                            work_of(min(task + 1, tasks - 1)));
-                 });
+        parallel(pool, tasks, Desk(nullptr, tiling, padded).bytes, [&](int task, char* scratch) {
+            attend(Desk(scratch, tiling, padded), work_of(task), work_of(min(task + 1, tasks - 1)));
+        });
     }
 };
 

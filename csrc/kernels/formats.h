@@ -152,11 +152,10 @@ struct Int4 : IntFormat {
 // for a row and once for a column. The first two of every four inputs are such a pair.
 // Adding x to w is accurate only if they are alike in size, so each run of both is divided by a
 // power of two near its largest value. The trailer holds that, then the sum of w0 w1.
-struct Paired : FloatFormat {
-    static constexpr int INPUTS = 1, PARTS = 1, TRAILER = 2, GROUP = 4;
+struct Paired : Float32 {
+    static constexpr int TRAILER = 2, GROUP = 4;
     static constexpr int ROWS = 5;  // a pair keeps twice the weights in registers
     static constexpr Format READS = PAIRED;
-    static INLINE vi weights(const char* at, int) { return load<vi>(at); }
     static INLINE vf start(const RunInfo& run) { return splat(-run.sum); }
     static INLINE vf finish(vf sum, const vf* trailer, const RunInfo& run, float times) {
         return (sum - trailer[1]) * (trailer[0] * times * run.scale);

@@ -64,28 +64,47 @@ float keep_better(const Field& field, int id) {
     return lane_sum(sum);
 }
 
+// The cut that keeps the k largest of x and their equals. A heap's time grows with k, and that of
+// halving the range does not.
+float top_k_cut(const float* x, int count, int k, char* spare) {
+    constexpr int LARGEST_HEAP = 128;
+    if (k <= LARGEST_HEAP) {
+        Leaders leaders{reinterpret_cast<Entry*>(spare), k};
+        leaders.scan(x, count);
+        return leaders.floor();
+    }
+    const auto value = [](uint32_t rank) {  // of a float among all floats
+        const uint32_t bits = rank >> 31 ? rank ^ 1u << 31 : ~rank;
+        return load<float>(&bits);
+    };
+    uint32_t rank = 0;
+    for (uint32_t bit = 1u << 31; bit; bit /= 2) {
+        const vf least = splat(value(rank | bit));
+        vi found{};
+        for_vectors(x, count, -INF, [&](int, vf y) LAMBDA { found -= y >= least; });
+        if (lane_sum(found) < k) continue;
+        rank |= bit;
+        if (lane_sum(found) == k) break;
+    }
+    return rank ? value(rank) : -INF;
+}
+
 // `spare` has room for an Entry for each id.
 Winner draw(const float* x, int count, int favourite, const Rule& rule, float* weights,
             char* spare) {
-    const float top = x[favourite];
-    float least = -INF;
-    if (rule.top_k > 0 && rule.top_k < count) {
-        Leaders leaders{reinterpret_cast<Entry*>(spare), rule.top_k};
-        leaders.scan(x, count);
-        least = leaders.floor();
-    }
-    const float sharpness = min(1 / rule.temperature, __FLT_MAX__), min_p = rule.min_p;
+    const float top = x[favourite], sharpness = min(1 / rule.temperature, __FLT_MAX__);
+    const bool has_top_k = rule.top_k > 0 && rule.top_k < count;
+    const vf least = splat(has_top_k ? top_k_cut(x, count, rule.top_k, spare) : -INF);
     vf sums{};
     const auto weigh = [&](auto cut) LAMBDA {
-        for_vectors(x, count, -INF, [&](int i, vf y) LAMBDA {
-            vf w = exp((y - top) * sharpness);
-            if (cut) w = y >= least ? w : vf{};
-            sums += w;
-            if (cut) w = w >= min_p ? w : vf{};
-            store(weights + i, w);
+        for_vectors(x, count, -INF, [&, min_p = rule.min_p](int i, vf y) LAMBDA {
+            if (cut && !any_at_least(y, least)) return store(weights + i, vf{});
+            const vf w = exp((y - top) * sharpness), kept = !cut ? w : y >= least ? w : vf{};
+            sums += kept;
+            store(weights + i, !cut ? w : kept >= min_p ? kept : vf{});
         });
     };
-    least > -INF || min_p > 0 ? weigh(Constant<1>{}) : weigh(Constant<0>{});
+    has_top_k || rule.min_p > 0 ? weigh(Constant<1>{}) : weigh(Constant<0>{});
     // Lighter ids are outside the nucleus even if all weigh as much; the 0.001 allows for rounding.
     // No noise makes up for a weight under 2^-40.
     const float sum = lane_sum(sums);

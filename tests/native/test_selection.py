@@ -35,7 +35,7 @@ def random_rules(rng, count, rows, width):
     records["score"] = -rng.random(count)
     for field, values in {
         "temperature": [0, 1e-38, 0.5, 1, 3],
-        "top_k": [0, 0, 1, 7, 10**6],
+        "top_k": [0, 0, 1, 7, 130, 700, 10**6],
         "top_p": [1, 1, 0.9, 0.3, 1e-9],
         "min_p": [0, 0, 0.1, 1],
         "penalty": [1.3, 0.7],

@@ -15,8 +15,8 @@ from gpt3dist.jobs.task import Task
 
 _LONGEST_KEPT = 200  # characters of an option's value; a longer one is kept as its hash
 _REVISION = 2  # of the kernels' rounding; records from 0.1.0 have none
-# What the same processor runs now, by the instruction set that 0.1.0 chose for it.
-_SUCCESSORS = {"avx2": "avxvnni", "avx512bf16": "zen5"}
+# Instruction sets that give an older one's bits, except that zen5 has its own way with fp32.
+_ROUNDS_LIKE = {"avxvnni": "avx2", "zen5": "avx512bf16"}
 
 
 def _digest(value: Any) -> str:
@@ -50,13 +50,19 @@ def _change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return f"with {', '.join(changes)}" if changes else None
 
 
-def _upgraded(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """A job from 0.1.0 goes on with today's kernels."""
-    if "revision" in saved:
-        return saved
+def _has_own_bits(arithmetic: Mapping[str, Any]) -> bool:
+    plain_fp32 = arithmetic["dtype"] == "float32" and not arithmetic["quantize"]
+    return plain_fp32 and arithmetic["instruction set"] == "zen5"
+
+
+def _carried_over(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """A job may move between instruction sets that round alike. One from 0.1.0 goes on with
+    whatever its processor runs today."""
     before, isa = saved.get("instruction set", ""), now["instruction set"]
-    moved = isa is not None and _SUCCESSORS.get(before) == isa
-    return saved | {"revision": _REVISION, "instruction set": isa if moved else before}
+    alike = _ROUNDS_LIKE.get(before, before) == _ROUNDS_LIKE.get(isa, isa)
+    if "revision" in saved and (_has_own_bits(saved) or _has_own_bits(now)):
+        alike = False
+    return {"revision": _REVISION} | saved | {"instruction set": isa if alike else before}
 
 
 class ModelIdentity:
@@ -79,7 +85,8 @@ class ModelIdentity:
         self._abandoned = threading.Event()
 
     def change(self, saved: Mapping[str, Any]) -> str | None:
-        if change := _change(_upgraded(saved["arithmetic"], self._arithmetic), self._arithmetic):
+        now = self._arithmetic
+        if change := _change(_carried_over(saved["arithmetic"], now), now):
             return change
         untouched = self._files and saved["files"] == self._files
         if untouched or saved["model"] == self._checkpoint.fingerprint():
@@ -91,8 +98,7 @@ class ModelIdentity:
         now = self._arithmetic
         if "revision" in saved["arithmetic"] or now["backend"] != "native":
             return False
-        paired = now["instruction set"] == "zen5" and now["dtype"] == "float32"
-        return paired or bool(now["quantize"])
+        return _has_own_bits(now) or bool(now["quantize"])
 
     def describe(self) -> Future[dict[str, Any]]:
         def work() -> dict[str, Any]:

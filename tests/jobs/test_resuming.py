@@ -170,6 +170,26 @@ def test_a_job_from_the_first_release_goes_on(
     assert not caplog.text
 
 
+@pytest.mark.parametrize("sets", [("avx2", "avxvnni"), ("zen5", "avx512bf16")])
+@pytest.mark.parametrize(
+    "engine", [{}, {"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantize": "int8"}]
+)
+def test_a_job_moves_between_instruction_sets_that_round_alike(tmp_path, monkeypatch, sets, engine):
+    if not set(sets) <= set(instruction_sets()):
+        pytest.skip(f"this processor lacks one of {sets}")
+    job, settings = Job(tmp_path, "random:tiny"), {"device": "cpu", "logprobs": True, **engine}
+    monkeypatch.setenv(ISA_VARIABLE, sets[0])
+    job.run(**settings)
+    whole = job.out.read_bytes()
+    job.out.write_bytes(b"".join(whole.splitlines(keepends=True)[:7]))
+    monkeypatch.setenv(ISA_VARIABLE, sets[1])
+    if "zen5" in sets and not engine:
+        job.refused("instruction set", **settings)
+    else:
+        assert job.run(**settings).resumed == 7
+        assert job.out.read_bytes() == whole
+
+
 def test_the_record_never_replaces_the_input(tiny, tmp_path):
     (source := tmp_path / "night.job").write_text("a prompt\n")
     with pytest.raises(ValueError, match="is the input"):

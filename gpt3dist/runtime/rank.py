@@ -46,7 +46,7 @@ class Rank:
 
     def obey(self, message: np.ndarray) -> Logits | None:
         self._use_device()
-        if message[0] == Command.BUILD_DRAFT:
+        if message.item(0) == Command.BUILD_DRAFT:
             self.program.build_draft()
             return None
         plan = Plan(message)

@@ -91,9 +91,11 @@ class NativeProgram:
         return 0 if size < DRAFT_MIN_BYTES else size
 
     def build_draft(self) -> None:
-        hidden = self._sample().hidden
+        head = self._real.head
+        assert head is not None  # there is one stage, so all ranks run the sample or none
+        hidden = None if self._packer.is_balanced(head) else self._sample().hidden
         for real in self._real.matrices:
-            real.draft = self._packer.draft(real, hidden if real is self._real.head else None)
+            real.draft = self._packer.draft(real, hidden if real is head else None)
         self._draft, pieces = self._record("draft")
         self._pieces[1:] = [pieces]
 

@@ -104,10 +104,13 @@ class Packer:
                 target = head.as_head = self._allocate(abi.Matrix.from_buffer_copy(head.matrix))
         target.centre = self._fill(target, [self.float_head], hidden.mean(0), gain)
 
+    def is_balanced(self, head: Packed) -> bool:
+        return head.centre is not None and self._format == Format.I8
+
     def draft(self, real: Packed, hidden: np.ndarray | None = None) -> Packed:
-        """A 4-bit copy. A head needs the same sample rows."""
+        """A 4-bit copy. A head that is not balanced yet needs the same sample rows."""
         draft = self._allocate(_draft_layout(real.matrix))
-        if hidden is None or (real.centre and self._format == Format.I8):  # balanced already
+        if hidden is None:
             draft.centre = real.centre
             self._fill(draft, real)
             return draft

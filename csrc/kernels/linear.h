@@ -88,35 +88,42 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
     const int tiles = ceil_div(rows, F::ROWS), height = rows / tiles, taller = rows % tiles;
     // Short spans keep memory busy, and long ones the multipliers.
     const int64_t span_bytes =
-        tiles == 1 ? panels.bytes : (tiles <= 8 ? min(4 * tiles, 24) : 128) << 10;
+        tiles == 1 ? panels.bytes : (tiles <= 8 ? min(max(rows * 4 / 3, 13), 32) : 128) << 10;
     const int span_runs = ceil_div(runs, ceil_div(panels.bytes, span_bytes)),
               span_steps =
                   round_up(ceil_div(run_steps, ceil_div(run_steps * 4 * NR, span_bytes)), STEPS);
+    // Whatever is worked out between two spans holds up the next one's loads.
+    const int last_steps = panels.steps(runs - 1);
+    const int64_t pace =
+                      ceil_div(panels.bytes * STEPS, ((runs - 1) * run_steps + last_steps) * tiles),
+                  stride = op.in.stride,
+                  infos = panels.runs.padded_width() * element_bytes(F::READS);
+    const char *weights = op.matrix.data + index * panels.bytes, *const inputs =
+                                                                     row_of<char>(op.in, first_row);
     for (int run = 0, step = 0; run < runs;) {
-        const int count = min(span_runs, runs - run), left = panels.steps(run + count - 1) - step;
-        const Span span{
-            op.matrix.data + index * panels.bytes + run * panels.run_bytes + step * 4 * NR,
-            op.in.stride,
-            (run * run_steps + step) * 4 * F::PARTS,
-            panels.runs.padded_width() * element_bytes(F::READS) + run * int64_t(sizeof(RunInfo)),
-            count,
-            run_steps,
-            min(left, span_steps),
-            run == 0,
-            step > 0,
-            left > span_steps};
+        const int count = min(span_runs, runs - run),
+                  left = (run + count == runs ? last_steps : run_steps) - step;
+        const Span span{weights,
+                        stride,
+                        (run * run_steps + step) * 4 * F::PARTS,
+                        infos + run * int64_t(sizeof(RunInfo)),
+                        count,
+                        run_steps,
+                        min(left, span_steps),
+                        run == 0,
+                        step > 0,
+                        left > span_steps};
         const int steps = (count - 1) * run_steps + span.last_steps;
-        const int64_t bytes = (steps + (span.pauses ? 0 : count * F::TRAILER)) * 4 * NR;
+        weights += (steps + (span.pauses ? 0 : count * F::TRAILER)) * 4 * NR;
         if (span.pauses) step += span_steps;
         else run += count, step = 0;
         // Several tiles share the fetching of the next span; a single one reads just ahead.
-        Lookahead ahead{uintptr_t(span.weights) + (tiles == 1 ? STREAM_LEAD : bytes),
-                        ceil_div(bytes * STEPS, steps * tiles)};
+        Lookahead ahead{uintptr_t(tiles == 1 ? span.weights + STREAM_LEAD : weights), pace};
         for (int tile = 0, row = 0; tile < tiles; tile++) {
             const int tile_rows = height + (tile < taller);
             if (run == runs) soon(row, tile_rows);
             with_count<F::ROWS>(tile_rows, [&](auto n) LAMBDA {
-                multiply_tile<F, n.value, EXACT>(span, row_of<char>(op.in, first_row + row),
+                multiply_tile<F, n.value, EXACT>(span, inputs + row * stride,
                                                  out + row * OUT_STRIDE, paused + row * 4 * NR,
                                                  ahead);
             });

@@ -68,7 +68,7 @@ template <class F> struct Attender : Pages<F> {
     static constexpr int PAGE_STEPS = PAGE_TOKENS / F::INPUTS;  // down a page's values
     static constexpr int INPUT_BYTES = 4 * F::PARTS / F::INPUTS, STEPS = TURN_STEPS<F>;
     // The Fetcher's unit of work is one weight times one query; a softmax counts as this many.
-    static constexpr int SOFTMAX_WORK = 16;
+    static constexpr int SOFTMAX_WORK = 8;
     static constexpr int LEAD_BYTES = 12 << 10;  // of keys, fetched by the task before
     const Tiling& tiling;
 

@@ -81,7 +81,7 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
 template <class F, bool EXACT, class Soon, class Done>
 INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index, int first_row,
                            int rows, char* out, char* paused, Soon soon, Done done) {
-    constexpr int64_t STREAM_LEAD = 4 << 10;
+    constexpr int64_t STREAM_LEAD = 6 << 10;
     constexpr int OUT_STRIDE = NR * (EXACT ? 8 : 4), STEPS = TURN_STEPS<F>;
     const int runs = panels.runs.count, run_steps = panels.runs.padded / F::INPUTS;
     if (!runs) return __builtin_memset(out, 0, rows * OUT_STRIDE), done(0, rows);

@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use, containers included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -51,3 +52,8 @@ def _numbers(folder: Path, *files: str) -> list[int]:
 
 def _read(path: Path) -> str:
     return path.read_text() if path.exists() else ""
+
+
+def release_heap() -> None:
+    """Give back what glibc has kept of freed memory. Other C libraries lack the call."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

@@ -14,6 +14,7 @@ from gpt3dist.model.layout import Shard, StoredTensor
 from gpt3dist.ops.interface import Backend, Limits
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import Logits
+from gpt3dist.runtime.host import release_heap
 from gpt3dist.runtime.links import Links
 
 
@@ -43,6 +44,7 @@ class Rank:
         limits = Limits(capacity.rows, capacity.outputs, shard.config.max_positions)
         step = partial(self.model.step, receive=links.receive, send=links.send)
         self.program = ops.compile(step, memory, limits)
+        release_heap()  # loading leaves about 12 MB in every rank
 
     def obey(self, message: np.ndarray) -> Logits | None:
         self._use_device()

@@ -206,6 +206,8 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
         float *x = reinterpret_cast<float*>(scratch), *paused = x + MR * strip,
               *sums = paused + block * NR;
         const RowWriter write(op.out, first, columns);
+        // Whole strips of plain floats need no second pass.
+        const bool direct = op.out.format == F32 && op.out.run % PAD == 0 && columns == strip;
         const auto soon = [&](int first, int count) LAMBDA {
             for (int row = first; row < first + count; row++) write.prepare(first_row + row);
         };
@@ -214,8 +216,11 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
                 if constexpr (EXACT)
                     write_exact(op.out, first_row + row + r, first, columns,
                                 sums + 2 * (row + r) * NR);
-                else epilogue(op, x + r * strip, sums + (row + r) * NR, gap, first, columns);
-            if (!EXACT) write(first_row + row, x, count, strip);
+                else
+                    epilogue(op,
+                             direct ? row_of(op.out, first_row + row + r) + first : x + r * strip,
+                             sums + (row + r) * NR, gap, first, columns);
+            if (!EXACT && !direct) write(first_row + row, x, count, strip);
         };
         for (int panel = 0; panel < panel_count; panel++) {
             const auto if_last = [&](auto act) LAMBDA {

@@ -93,13 +93,11 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
               span_steps =
                   round_up(ceil_div(run_steps, ceil_div(run_steps * 4 * NR, span_bytes)), STEPS);
     // Whatever is worked out between two spans holds up the next one's loads.
-    const int last_steps = panels.steps(runs - 1);
-    const int64_t pace =
-                      ceil_div(panels.bytes * STEPS, ((runs - 1) * run_steps + last_steps) * tiles),
-                  stride = op.in.stride,
+    const int last_steps = panels.steps(runs - 1), all_steps = (runs - 1) * run_steps + last_steps;
+    const int64_t pace = ceil_div(panels.bytes * STEPS, all_steps * tiles), stride = op.in.stride,
                   infos = panels.runs.padded_width() * element_bytes(F::READS);
-    const char *weights = op.matrix.data + index * panels.bytes, *const inputs =
-                                                                     row_of<char>(op.in, first_row);
+    const char* weights = op.matrix.data + index * panels.bytes;
+    const char* const inputs = row_of<char>(op.in, first_row);
     for (int run = 0, step = 0; run < runs;) {
         const int count = min(span_runs, runs - run),
                   left = (run + count == runs ? last_steps : run_steps) - step;

@@ -64,12 +64,11 @@ template <int N> INLINE void rotate_vectors(vf (&x)[N]) {
 
 // ...or a lane for each.
 template <int VECTORS> INLINE void rotate_lanes(vf (&x)[VECTORS]) {
-    UNROLL for (int i = 0; i < VECTORS; i++) x[i] *= 1 / __builtin_sqrtf(VECTORS * W);
-    UNROLL for (int half = 1; half < W; half *= 2) {
-        vf partners[VECTORS];
-        UNROLL for (int i = 0; i < VECTORS; i++) partners[i] = pick(x[i], x[i], lanes() ^ half);
-        UNROLL for (int i = 0; i < VECTORS; i++) x[i] =
-            fma(x[i], (lanes() & half) != 0 ? splat(-1.f) : splat(1.f), partners[i]);
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        x[i] *= 1 / __builtin_sqrtf(VECTORS * W);
+        UNROLL for (int half = 1; half < W; half *= 2) x[i] =
+            fma(x[i], (lanes() & half) != 0 ? splat(-1.f) : splat(1.f),
+                pick(x[i], x[i], lanes() ^ half));
     }
     butterflies(x);
 }

@@ -85,9 +85,7 @@ class BeamGroup(GrowingGroup):
         length = len(self._beams[0].tokens) + 1
         running = self._select(step, first_row, places, length)
         if self._trailing:
-            n = self.recipe.options.n
-            running = [b for b in self._trailing if self._hypotheses.admits(b.score, length, n)]
-            self._trailing = []
+            running, self._trailing = self._still_able(self._trailing, length), []
         elif running and self._hypotheses.is_done(running[0].score, length):
             running = []
         elif length + 1 == self.request.budget:
@@ -99,6 +97,14 @@ class BeamGroup(GrowingGroup):
         self._beams = sorted(running, key=attrgetter("parent"))
         if self.request.on_chunk:
             self._stream()
+
+    def _still_able(self, beams: list[_Beam], length: int) -> list[_Beam]:
+        """Those that would be among the results if they ended at `length` with their score."""
+        kept, n = self._hypotheses, self.recipe.options.n
+        if len(kept) < n:
+            return beams
+        bar, _ = kept.best(n)[-1]
+        return [beam for beam in beams if kept.score(beam.score, length) > bar]
 
     def _select(self, step: Step, first_row: int, places: slice, length: int) -> list[_Beam]:
         """The beams that go on, best first. One that ends counts only if it is within the width."""

@@ -29,10 +29,13 @@ class BeamHypotheses(Generic[T]):
     def __len__(self) -> int:
         return len(self._heap)
 
+    def score(self, sum_logprobs: float, length: int) -> float:
+        return sum_logprobs / length**self.length_penalty
+
     def add(self, hypothesis: T, sum_logprobs: float, length: int, key: Hashable = None) -> None:
         """Of hypotheses that have the same `key`, only the best is kept."""
         self._added += 1
-        entry = sum_logprobs / length**self.length_penalty, -self._added, hypothesis
+        entry = self.score(sum_logprobs, length), -self._added, hypothesis
         if key is not None:
             twin = self._by_key.get(key)
             if twin and twin > entry:
@@ -51,12 +54,7 @@ class BeamHypotheses(Generic[T]):
             return True
         if self.early_stopping == "never" and self.length_penalty > 0:
             length = self.max_length
-        return self._heap[0][0] >= best_sum_logprobs / length**self.length_penalty
-
-    def admits(self, sum_logprobs: float, length: int, count: int) -> bool:
-        """Whether such a hypothesis would be among the best `count`."""
-        score = sum_logprobs / length**self.length_penalty
-        return sum(kept >= score for kept, _, _ in self._heap) < count
+        return self._heap[0][0] >= self.score(best_sum_logprobs, length)
 
     def best(self, count: int) -> list[tuple[float, T]]:
         """Scores and hypotheses, best first."""

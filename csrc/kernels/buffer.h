@@ -28,8 +28,7 @@ INLINE vi size_bits(vf x) { return vi(magnitude(x)); }  // ordered like sizes, w
 // Pads a run with zeros, rotates it if asked, and returns the largest size in each lane.
 INLINE vi prepare_run(float* x, int count, bool rotated) {
     const int padded = round_up(count, PAD);
-    for (int i = count / W * W; count < padded && i < padded; i += W)
-        store(x + i, first_lanes(load(x + i), count - i));
+    if (count < padded) write_floats<F32>(reinterpret_cast<char*>(x), 0, x, count);
     vi most{};
     for_blocks(padded, [&](auto n, int i) LAMBDA {
         vf block[n.value / W];
@@ -96,6 +95,8 @@ struct RowWriter {
           first_run(first / runs.run),
           infos(runs.padded_width() * element_bytes(buffer.format)) {}
 
+    bool gapless() const { return runs.padded == runs.run; }
+
     INLINE void prepare(int row) const {
         const int size = element_bytes(buffer.format);
         prefetch_bytes<true>(row_of<char>(buffer, row) + first * size, count * size);
@@ -108,10 +109,9 @@ struct RowWriter {
     void operator()(int row, float* x, int rows = 1, int64_t gap = 0) const {
         if (buffer.format == I8) return scaled<Quantizer>(row, x, rows, gap);
         if (ZEN5 && buffer.format == PAIRED) return scaled<Pairer>(row, x, rows, gap);
-        const bool gapless = runs.padded == runs.run;
         for (int run = first_run, done = 0; done < count; run++) {
-            const int at = gapless ? first : run * runs.padded,
-                      length = gapless ? count : runs.length(run);
+            const int at = gapless() ? first : run * runs.padded,
+                      length = gapless() ? count : runs.length(run);
             for (int r = 0; r < rows; r++) {
                 char* to = row_of<char>(buffer, row + r);
                 if (buffer.format == F32) write_floats<F32>(to, at, x + r * gap + done, length);

@@ -205,7 +205,7 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
               *sums = paused + block * NR;
         const RowWriter write(op.out, first, columns);
         // Whole strips of plain floats need no second pass.
-        const bool direct = op.out.format == F32 && op.out.run % PAD == 0 && columns == strip;
+        const bool direct = op.out.format == F32 && write.gapless() && columns == strip;
         const auto soon = [&](int first, int count) LAMBDA {
             for (int row = first; row < first + count; row++) write.prepare(first_row + row);
         };

@@ -20,6 +20,7 @@ namespace {
 #include "kernels/linear.h"
 #include "kernels/rows.h"
 #include "kernels/kv.h"
+#include "kernels/attention_task.h"
 #include "kernels/attention.h"
 #include "kernels/distribution.h"
 #include "kernels/sample.h"

@@ -21,19 +21,26 @@ struct Segment {
     int32_t first_query, end_query, table, first_page, end;
 };
 
-// Queries that attend together. Each one's segments come in position order.
+// Attention takes positions in stretches of this many. Changing it changes bits.
+constexpr int STRETCH = 64 * PAGE_TOKENS;
+
+// Queries that attend together. One that would keep a thread busy for too long is repeated as a
+// piece for each stretch, and the pieces leave their results in consecutive slots.
 struct Tile {
     const int32_t* rows;
-    int32_t first, count;  // among the rows that attend
-    int32_t first_segment, end_segment;
-    int32_t first_relative,
-        relatives;  // the adjacent tiles that start on its page, itself included
+    int32_t first, count;                // among the rows that attend
+    int32_t first_segment, end_segment;  // each query's come in position order
+    int32_t shortest, longest;           // of its rows' sequences
+    int32_t from, to;                    // positions: all, or a piece's
+    int32_t slot;                        // of the first piece; -1 if it is whole
+    // The adjacent tiles that start on its page, itself included.
+    int32_t first_relative, relatives;
 };
 
 struct Tiling {
     const Tile* tiles;
     const Segment* segments;
-    int32_t count, most_rows, most_queries, longest;
+    int32_t count, slots, most_rows, most_queries, longest;
     int32_t most_pages;  // in one tile's segments
     // Every row attends, and no tile reads a page that another's rows are written to.
     bool independent;

@@ -4,12 +4,16 @@
 
 namespace {
 
+// So many even tasks for each thread keep them all busy to the end.
+constexpr int PLENTY = 8;
+
 // Few enough that a tile's scores stay in a core's second-level cache, and that its tasks, one for
-// each KV head, keep every thread busy to the end.
+// each KV head, keep every thread busy.
 int rows_per_tile(int rows, int longest, int kv_heads, int group, int threads) {
-    constexpr int FEWEST_QUERIES = 9;
-    const int most = std::max(1, (longest > 2048 ? 24 : 48) / group);
-    const auto uneven = [&](int tasks) { return tasks % threads && tasks < 8 * threads; };
+    constexpr int FEWEST_QUERIES = 9, MOST_QUERIES = 48;
+    const int most = std::max(1, MOST_QUERIES / group);
+    if (longest > 2 * STRETCH) return most;  // pieces share out the work without reading it twice
+    const auto uneven = [&](int tasks) { return tasks % threads && tasks < PLENTY * threads; };
     const int fewest_tiles = (rows + most - 1) / most;
     int tiles = fewest_tiles;
     while (uneven(tiles * kv_heads) && rows / (tiles + 1) * group >= FEWEST_QUERIES) tiles++;
@@ -32,10 +36,11 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Atte
         group = std::max(group, spec.first_head[kv + 1] - spec.first_head[kv]);
     const int most_rows = rows_per_tile(count, longest, spec.kv_heads, group, threads);
     int most_pages = 0;
-    tiles_.clear();
+    whole_.clear();
     segments_.clear();
     for (int first = 0, end; first < count; first = end) {
         sequences_.clear();
+        int tile_shortest = longest, tile_longest = 0;
         for (end = first; end < count && end - first < most_rows; end++) {
             const int table = step.tables[rows_[end]], length = step.positions[rows_[end]] + 1;
             if (end > first && pages_[table] != pages_[sequences_[0].table]) break;
@@ -43,6 +48,8 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Atte
                 sequences_.push_back({end - first, 0, table, 0});
             sequences_.back().end_query = end - first + 1;
             sequences_.back().end = std::max(sequences_.back().end, length);
+            tile_shortest = std::min(tile_shortest, length);
+            tile_longest = std::max(tile_longest, length);
         }
         const int first_segment = int(segments_.size());
         split(0, int(sequences_.size()), 0);
@@ -50,18 +57,41 @@ Tiling Tiler::build(const Step& step, const int32_t* rows, int count, const Atte
         for (auto s = segments_.begin() + first_segment; s < segments_.end(); s++)
             pages += (s->end - 1) / PAGE_TOKENS + 1 - s->first_page;
         most_pages = std::max(most_pages, pages);
-        const bool related =
-            first && pages_[step.tables[rows_[first - 1]]] == pages_[sequences_[0].table];
-        const int first_relative = related ? tiles_.back().first_relative : int(tiles_.size());
-        tiles_.push_back({&rows_[first], first, end - first, first_segment, int(segments_.size()),
-                          first_relative, 0});
-        tiles_[first_relative].relatives++;
+        whole_.push_back({&rows_[first], first, end - first, first_segment, int(segments_.size()),
+                          tile_shortest, tile_longest, 0, tile_longest, -1, 0, 0});
     }
-    for (Tile& tile : tiles_) tile.relatives = tiles_[tile.first_relative].relatives;
-    return {tiles_.data(),      segments_.data(),
-            int(tiles_.size()), most_rows,
-            most_rows * group,  longest,
-            most_pages,         count == step.rows && independent(step)};
+    const int slots = cut(spec.kv_heads, threads);
+    relate();
+    return {tiles_.data(), segments_.data(), int(tiles_.size()),
+            slots,         most_rows,        most_rows * group,
+            longest,       most_pages,       !slots && count == step.rows && independent(step)};
+}
+
+// Lists the tiles, in pieces those that are a large share of the work. Returns how many pieces.
+int Tiler::cut(int kv_heads, int threads) {
+    int64_t positions = 0;
+    for (const Tile& tile : whole_) positions += int64_t(tile.longest) * kv_heads;
+    const int64_t share = threads > 1 ? positions / (PLENTY * threads) : positions;
+    int slots = 0;
+    tiles_.clear();
+    for (Tile tile : whole_) {
+        if (tile.longest <= std::max<int64_t>(STRETCH, share)) {
+            tiles_.push_back(tile);
+            continue;
+        }
+        for (tile.slot = slots; tile.from < tile.longest; tile.from += STRETCH, slots++)
+            tile.to = tile.from + STRETCH, tiles_.push_back(tile);
+    }
+    return slots;
+}
+
+void Tiler::relate() {
+    const auto page = [&](int tile) { return pages_[segments_[tiles_[tile].first_segment].table]; };
+    for (int first = 0, end = 0; first < int(tiles_.size()); first = end) {
+        while (end < int(tiles_.size()) && page(end) == page(first)) end++;
+        for (int i = first; i < end; i++)
+            tiles_[i].first_relative = first, tiles_[i].relatives = end - first;
+    }
 }
 
 bool Tiler::independent(const Step& step) {

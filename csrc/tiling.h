@@ -17,6 +17,8 @@ private:
     };
 
     void split(int first, int end, int page);
+    int cut(int kv_heads, int threads);
+    void relate();
     bool independent(const Step& step);
     int32_t page_of(const Sequence& sequence, int page) const;
 
@@ -24,6 +26,6 @@ private:
     std::vector<int32_t> rows_;
     std::vector<std::pair<int32_t, int32_t>> written_;  // pages, each with its tile
     std::vector<Sequence> sequences_;
-    std::vector<Tile> tiles_;
+    std::vector<Tile> whole_, tiles_;  // before and after cutting
     std::vector<Segment> segments_;
 };

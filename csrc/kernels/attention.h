@@ -1,65 +1,9 @@
 // Attention over pages.
 //
-// A score is one chain over the head's channels, the softmax uses the exact maximum, and an output
-// is one chain over positions. Prefill, chunked prefill, decode and beams therefore give the same
-// bits.
-
-// One tile and KV head. Query q is head q % group of the tile's row q / group.
-struct Work {
-    const Tile& tile;
-    const Segment *first, *end;
-    int kv, head, group, queries;
-    int first_page;  // that any query's window reaches
-    int shortest, longest;
-
-    Work(const Attention& spec, const Step& step, const Tiling& tiling, const Tile& tile, int kv)
-        : tile(tile),
-          first(tiling.segments + tile.first_segment),
-          end(tiling.segments + tile.end_segment),
-          kv(kv),
-          head(spec.first_head[kv]),
-          group(spec.first_head[kv + 1] - head),
-          queries(tile.count * group),
-          shortest(tiling.longest),
-          longest(0) {
-        for (int r = 0; r < tile.count; r++) {
-            const int length = step.positions[tile.rows[r]] + 1;
-            shortest = min(shortest, length), longest = max(longest, length);
-        }
-        first_page = spec.window ? max(0, shortest - spec.window) / PAGE_TOKENS : 0;
-    }
-
-    int start_of(const Segment& segment) const {
-        return max(first_page, segment.first_page) * PAGE_TOKENS;
-    }
-};
-
-// A thread's memory for one Work.
-struct Desk {
-    Range* ranges;     // what it fetches
-    int32_t* lengths;  // [queries]: positions that each sees
-    float* softmax;    // [queries]: the largest score, then the sum of the probabilities
-    float* head;       // room for two padded heads
-    char* queries;     // [queries, padded] in the input format
-    float* contexts;   // [queries, padded]
-    char* scores;      // [queries, positions] fp32, then probabilities in the input format
-    int64_t stride;    // of the scores
-    size_t bytes = 0;
-
-    Desk(char* memory, const Tiling& tiling, int padded)
-        : stride(4 * (round_up(tiling.longest, 2 * PAD) + PAD)) {  // odd in cache lines
-        const auto take = [&](auto*& part, size_t size) {
-            __builtin_memcpy(&part, &memory, sizeof memory);
-            size = round_up(size, 64), bytes += size;
-            if (memory) memory += size;
-        };
-        const int most_queries = tiling.most_queries;
-        take(ranges, sizeof(Range) * (3 * tiling.most_pages + 5 * tiling.most_rows));
-        take(lengths, 4 * most_queries), take(softmax, 4 * most_queries), take(head, 8 * padded);
-        take(queries, 4 * most_queries * padded), take(contexts, 4 * most_queries * padded);
-        take(scores, most_queries * stride);
-    }
-};
+// Positions fall into fixed stretches. Within one, a score is one chain over the head's channels,
+// the softmax uses the exact maximum, and an output is one chain over positions. The stretches'
+// results are then joined in order. Prefill, chunked prefill, decode and beams therefore give the
+// same bits.
 
 template <class F> struct Attender : Pages<F> {
     using Pages<F>::op, Pages<F>::spec, Pages<F>::step, Pages<F>::size, Pages<F>::padded,
@@ -71,25 +15,33 @@ template <class F> struct Attender : Pages<F> {
     static constexpr int SOFTMAX_WORK = 8;
     static constexpr int LEAD_BYTES = 12 << 10;  // of keys, fetched by the task before
     const Tiling& tiling;
+    const float scale = spec.scale * LOG2_E;  // from scores to powers of two
 
     // Related tiles take a head in turn, while its pages are in cache.
     Work work_of(int task) const {
         const Tile& near = tiling.tiles[task / spec.kv_heads];
         const int place = task - near.first_relative * spec.kv_heads;
-        return {spec, step, tiling, tiling.tiles[near.first_relative + place % near.relatives],
+        return {spec, tiling, tiling.tiles[near.first_relative + place % near.relatives],
                 place / near.relatives};
+    }
+
+    // Whether it stores its rows' keys and values itself, before it first reads one of them.
+    bool writes(const Work& work) const {
+        return tiling.independent && 0 < work.shortest && work.shortest <= STRETCH;
     }
 
     // Lists the keys, or the values, of a Work's pages from the `skip`th to the `stop`th.
     Range* list_pages(Range* to, const Work& work, int64_t offset, int skip, int stop) const {
         int index = 0;
-        for (const Segment* s = work.first; s < work.end; s++)
-            for (int at = work.start_of(*s); at < s->end && index < stop; at += PAGE_TOKENS) {
-                const char* start = keys(step.pages[s->table + at / PAGE_TOKENS], work.kv) + offset;
+        for (const Segment& s : work) {
+            const int32_t *table = step.pages + work.table_of(s), end = work.end_of(s);
+            for (int at = work.start_of(s); at < end && index < stop; at += PAGE_TOKENS) {
+                const char* start = keys(table[at / PAGE_TOKENS], work.kv) + offset;
                 // Values are in the order of token pairs, so a page's unused end is left out.
-                const int tokens = offset ? min(PAGE_TOKENS, s->end - at + 1) : PAGE_TOKENS;
+                const int tokens = offset ? min(PAGE_TOKENS, end - at + 1) : PAGE_TOKENS;
                 if (index++ >= skip) *to++ = {start, start + half_bytes * tokens / PAGE_TOKENS};
             }
+        }
         return to;
     }
 
@@ -97,8 +49,8 @@ template <class F> struct Attender : Pages<F> {
     Fetcher plan_fetching(const Desk& desk, const Work& work, const Work& next) const {
         const int lead = ceil_div(LEAD_BYTES, half_bytes), all = tiling.most_pages;
         Range* to = desk.ranges;
-        for (int r = 0; r < work.tile.count && tiling.independent; r++) {
-            const int row = work.tile.rows[r];
+        for (int r = 0; r < work.tile->count && writes(work); r++) {
+            const int row = work.tile->rows[r];
             const char* line = this->value_line(row, work.kv);
             *to++ = heads_of(row, heads + work.kv);
             *to++ = heads_of(row, heads + spec.kv_heads + work.kv);
@@ -106,12 +58,12 @@ template <class F> struct Attender : Pages<F> {
         }
         to = list_pages(to, work, 0, lead, all);
         to = list_pages(to, work, half_bytes, 0, all);
-        for (int r = 0; r < next.tile.count; r++)
-            *to++ = heads_of(next.tile.rows[r], next.head, next.group);
+        for (int r = 0; r < next.tile->count; r++)
+            *to++ = heads_of(next.tile->rows[r], next.head, next.group);
         to = list_pages(to, next, 0, 0, lead);
         int64_t positions = 0;
         for (int q = 0; q < work.queries; q++)
-            positions += desk.lengths[q] - work.first_page * PAGE_TOKENS;
+            positions += max(0, min(desk.lengths[q], STRETCH) - work.first_page * PAGE_TOKENS);
         // Not counting the softmax keeps it level with the keys, and ahead of the values.
         return {desk.ranges, to, positions * 2 * padded};
     }
@@ -126,8 +78,9 @@ template <class F> struct Attender : Pages<F> {
             const int count = left == 1 ? end - first : (end - first + left - 1) / left;
             int longest = 0;
             for (int q = first; q < first + count; q++) longest = max(longest, desk.lengths[q]);
-            with_count<MR>(count,
-                           [&](auto rows) LAMBDA { body(rows, first, min(longest, segment.end)); });
+            with_count<MR>(count, [&](auto rows) LAMBDA {
+                body(rows, first, min(longest, work.end_of(segment)));
+            });
             first += count;
         }
     }
@@ -155,15 +108,15 @@ template <class F> struct Attender : Pages<F> {
     }
 
     void score_all(const Desk& desk, const Work& work, Fetcher& fetcher) const {
-        bool written = !tiling.independent;
-        for (const Segment* s = work.first; s < work.end; s++) {
-            const int32_t* table = step.pages + s->table;
-            const int last_page = (s->end - 1) / PAGE_TOKENS;
-            for (int position = work.start_of(*s); position < s->end; position += NR) {
+        bool written = !writes(work);
+        for (const Segment& s : work) {
+            const int32_t *table = step.pages + work.table_of(s), stop = work.end_of(s);
+            const int last_page = (stop - 1) / PAGE_TOKENS;
+            for (int position = work.start_of(s); position < stop; position += NR) {
                 // As late as possible, so that their pages have arrived.
-                if (!written && min(position + NR, s->end) >= work.shortest) {
-                    for (int r = 0; r < work.tile.count; r++)
-                        this->write_kv(work.tile.rows[r], work.kv, desk.head);
+                if (!written && min(position + NR, stop) >= work.shortest) {
+                    for (int r = 0; r < work.tile->count; r++)
+                        this->write_kv(work.tile->rows[r], work.kv, desk.head);
                     written = true;
                 }
                 const char* from[NV];
@@ -171,7 +124,7 @@ template <class F> struct Attender : Pages<F> {
                     const int page = min(last_page, position / PAGE_TOKENS + v / PAGE_VECTORS);
                     from[v] = keys(table[page], work.kv) + v % PAGE_VECTORS * 4 * W;
                 }
-                for_queries(desk, work, *s, [&](auto rows, int query, int end) LAMBDA {
+                for_queries(desk, work, s, [&](auto rows, int query, int end) LAMBDA {
                     if (position >= end) return;
                     with_count<NV>(ceil_div(end - position, W), [&](auto vectors) LAMBDA {
                         score<rows.value, vectors.value>(desk, fetcher, query, position, from);
@@ -183,26 +136,33 @@ template <class F> struct Attender : Pages<F> {
 
     // Turns the scores into unnormalized probabilities, zero where a query does not look. All the
     // maxima come first, so that no query waits for its own.
-    void softmax_all(const Desk& desk, const Work& work, Fetcher& fetcher) const {
-        const int first = work.first_page * PAGE_TOKENS;
+    void softmax_all(const Desk& desk, const Work& work, Fetcher& fetcher,
+                     const Findings& found) const {
+        const int first = work.first_page * PAGE_TOKENS, end = min(work.longest, STRETCH);
+        const auto end_seen = [&](int q) LAMBDA {
+            const bool passed = spec.window && desk.lengths[q] - spec.window >= STRETCH;
+            return passed ? 0 : min(desk.lengths[q], STRETCH);
+        };
         for (int q = 0; q < work.queries; q++) {
             float* scores = reinterpret_cast<float*>(desk.scores + q * desk.stride);
-            const int length = desk.lengths[q], last = (length - 1) / W * W;
+            const int length = end_seen(q), last = (length - 1) / W * W;
+            found.tops[q] = -INF;
+            if (length <= 0) continue;
             if (spec.window)
-                for (int i = first; i < length - spec.window; i++) scores[i] = -INF;
+                for (int i = first; i < desk.lengths[q] - spec.window; i++) scores[i] = -INF;
             vf most = first_lanes(load(scores + last), length - last, -INF), other = most;
             store(scores + last, most);
             int i = first;
             for (; i + W < last; i += 2 * W)
                 most = larger(most, load(scores + i)), other = larger(other, load(scores + i + W));
-            desk.softmax[q] = lane_max(larger(larger(most, other), load(scores + i)));
+            found.tops[q] = lane_max(larger(larger(most, other), load(scores + i)));
         }
-        const float scale = spec.scale * LOG2_E;
+        const float scale = this->scale;
         for (int q = 0; q < work.queries; q++) {
             char* row = desk.scores + q * desk.stride;
-            const int length = desk.lengths[q], end = work.longest;
-            const float top = desk.softmax[q];
-            fetcher.advance((length - first) * SOFTMAX_WORK);
+            const int length = end_seen(q);
+            const float top = found.tops[q];
+            fetcher.advance(max(0, length - first) * SOFTMAX_WORK);
             vf sum{};
             int i = first;
             for (; i < length; i += W) {
@@ -211,16 +171,17 @@ template <class F> struct Attender : Pages<F> {
                 write_vector<F::READS>(row, i, p);
             }
             for (; i < end; i += W) write_vector<F::READS>(row, i, vf{});
-            desk.softmax[q] = lane_sum(sum);
+            found.sums[q] = lane_sum(sum);
         }
     }
 
     // Continues channels [channel, channel + VECTORS * W) over positions [first, end).
     template <int ROWS, int VECTORS>
-    __attribute__((noinline)) void weigh(const Desk& desk, Fetcher& fetcher, int query, int channel,
-                                         const int32_t* table, int kv, int first, int end) const {
+    __attribute__((noinline)) void weigh(const Desk& desk, Fetcher& fetcher, float* contexts,
+                                         int query, int channel, const int32_t* table, int kv,
+                                         int first, int end) const {
         const int64_t line = padded, stride = desk.stride;
-        float* contexts = desk.contexts + query * line + channel;
+        contexts += query * line + channel;
         vf sums[ROWS][VECTORS];
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
             load(contexts + r * line + v * W);
@@ -243,44 +204,64 @@ template <class F> struct Attender : Pages<F> {
             store(contexts + r * line + v * W, sums[r][v]);
     }
 
-    void weigh_all(const Desk& desk, const Work& work, Fetcher& fetcher) const {
+    void weigh_all(const Desk& desk, const Work& work, Fetcher& fetcher, float* contexts) const {
         constexpr int BLOCK = 8 * PAGE_TOKENS;  // these values stay in the first-level cache
-        __builtin_memset(desk.contexts, 0, 4 * work.queries * padded);
-        for (const Segment* s = work.first; s < work.end; s++)
-            for (int position = work.start_of(*s); position < s->end; position += BLOCK)
-                for_queries(desk, work, *s, [&](auto rows, int query, int end) LAMBDA {
+        __builtin_memset(contexts, 0, 4 * work.queries * padded);
+        for (const Segment& s : work)
+            for (int position = work.start_of(s); position < work.end_of(s); position += BLOCK)
+                for_queries(desk, work, s, [&](auto rows, int query, int end) LAMBDA {
                     for (int channel = 0; channel < padded && position < end; channel += NR)
                         with_count<NV>((padded - channel) / W, [&](auto vectors) LAMBDA {
-                            weigh<rows.value, vectors.value>(desk, fetcher, query, channel,
-                                                             step.pages + s->table, work.kv,
-                                                             position, min(end, position + BLOCK));
+                            weigh<rows.value, vectors.value>(desk, fetcher, contexts, query,
+                                                             channel, step.pages + work.table_of(s),
+                                                             work.kv, position,
+                                                             min(end, position + BLOCK));
                         });
                 });
     }
 
-    void attend(const Desk& desk, const Work& work, const Work& next) const {
-        const Tile& tile = work.tile;
+    // Goes through a task's stretches, from `work` on. `after` is where the next task starts.
+    void attend(const Desk& desk, Work work, const Work& after, char* memory) const {
+        const Tile& tile = *work.tile;
         for (int r = 0, q = 0; r < tile.count; r++)
             for (int member = 0; member < work.group; member++, q++) {
-                desk.lengths[q] = step.positions[tile.rows[r]] + 1;
+                desk.lengths[q] = step.positions[tile.rows[r]] + 1 - work.base;
                 this->read_rotated(desk.head, tile.rows[r], work.head + member, spec.query_norm);
                 write_floats<F::READS>(desk.queries, q * padded, desk.head, size);
             }
-        Fetcher fetcher = plan_fetching(desk, work, next);
-        score_all(desk, work, fetcher);
-        softmax_all(desk, work, fetcher);
-        const RowWriter all(op.out, work.head * size, work.group * size);
-        for (int r = 0; r < tile.count; r++) all.prepare(tile.first + r);
-        weigh_all(desk, work, fetcher);
+        const Findings all(memory, work.queries, padded);
+        for (bool first = true;; first = false) {
+            const bool last = work.base + STRETCH >= tile.to;
+            Work next = work;
+            next.skip(STRETCH);
+            const Findings found(first ? memory : desk.found[1], work.queries, padded);
+            Fetcher fetcher = plan_fetching(desk, work, last ? after : next);
+            score_all(desk, work, fetcher);
+            softmax_all(desk, work, fetcher, found);
+            if (last && tile.slot < 0) {
+                const RowWriter out(op.out, work.head * size, work.group * size);
+                for (int r = 0; r < tile.count; r++) out.prepare(tile.first + r);
+            }
+            weigh_all(desk, work, fetcher, found.contexts);
+            if (!first) all.join(found, scale);
+            if (last) return;
+            work = next;
+            for (int q = 0; q < work.queries; q++) desk.lengths[q] -= STRETCH;
+        }
+    }
+
+    void finish(const Work& work, char* memory) const {
+        const Tile& tile = *work.tile;
+        const Findings all(memory, work.queries, padded);
         for (int q = 0; q < work.queries; q++) {
-            float* context = desk.contexts + q * padded;
-            const float inverse = 1 / desk.softmax[q];
+            float* context = all.contexts + q * padded;
+            const float inverse = 1 / all.sums[q];
             for (int i = 0; i < padded; i += W) store(context + i, load(context + i) * inverse);
         }
         for (int member = 0; member < work.group; member++) {
             const RowWriter write(op.out, (work.head + member) * size, size);
             for (int r = 0; r < tile.count; r += MR)
-                write(tile.first + r, desk.contexts + (r * work.group + member) * padded,
+                write(tile.first + r, all.contexts + (r * work.group + member) * padded,
                       min(MR, tile.count - r), work.group * padded);
         }
     }
@@ -289,8 +270,30 @@ template <class F> struct Attender : Pages<F> {
         this->copy(pool);
         if (!tiling.independent) this->write_all(pool);
         const int tasks = spec.kv_heads * tiling.count;
+        const size_t slot_bytes = Findings::bytes(tiling.most_queries, padded);
+        char* const slots = pool_common(pool, tiling.slots * spec.kv_heads * slot_bytes);
+        const auto slot_of = [&](const Work& work) {
+            return slots +
+                   (work.kv * tiling.slots + work.tile->slot + work.base / STRETCH) * slot_bytes;
+        };
         parallel(pool, tasks, Desk(nullptr, tiling, padded).bytes, [&](int task, char* scratch) {
-            attend(Desk(scratch, tiling, padded), work_of(task), work_of(min(task + 1, tasks - 1)));
+            const Desk desk(scratch, tiling, padded);
+            const Work work = work_of(task);
+            if (work.base >= work.tile->to) return;  // a piece from before the window
+            const bool whole = work.tile->slot < 0;
+            attend(desk, work, work_of(min(task + 1, tasks - 1)),
+                   whole ? desk.found[0] : slot_of(work));
+            if (whole) finish(work, desk.found[0]);
+        });
+        if (!tiling.slots) return;
+        parallel(pool, tasks, 0, [&](int task, char*) {
+            const Work work = work_of(task);
+            if (work.tile->slot < 0 || work.tile->from) return;
+            char* const first = slot_of(work);
+            const Findings all(first, work.queries, padded);
+            for (int i = 1; i * STRETCH < work.longest; i++)
+                all.join({first + i * slot_bytes, work.queries, padded}, scale);
+            finish(work, first);
         });
     }
 };

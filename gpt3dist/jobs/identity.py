@@ -14,7 +14,8 @@ from gpt3dist.jobs.source import Source
 from gpt3dist.jobs.task import Task
 
 _LONGEST_KEPT = 200  # characters of an option's value; a longer one is kept as its hash
-_REVISION = 2  # of the kernels' rounding; records from 0.1.0 have none
+_REVISION = 3  # of the kernels' rounding; records from 0.1.0 have none, which counts as 1
+_STRETCH = 1024  # revision 3 changed attention over more positions than this
 # Instruction sets that give an older one's bits, except that zen5 has its own way with fp32.
 _ROUNDS_LIKE = {"avxvnni": "avx2", "zen5": "avx512bf16"}
 
@@ -56,13 +57,14 @@ def _has_own_bits(arithmetic: Mapping[str, Any]) -> bool:
 
 
 def _carried_over(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """A job may move between instruction sets that round alike. One from 0.1.0 goes on with
-    whatever its processor runs today."""
+    """A job outlives its release, and may move between instruction sets that round alike. One from
+    0.1.0 goes on with whatever its processor runs today."""
     before, isa = saved.get("instruction set", ""), now["instruction set"]
     alike = _ROUNDS_LIKE.get(before, before) == _ROUNDS_LIKE.get(isa, isa)
     if "revision" in saved and (_has_own_bits(saved) or _has_own_bits(now)):
         alike = False
-    return {"revision": _REVISION} | saved | {"instruction set": isa if alike else before}
+    revision = max(saved.get("revision", 1), _REVISION)  # a later release's job is refused
+    return saved | {"revision": revision, "instruction set": isa if alike else before}
 
 
 class ModelIdentity:
@@ -71,6 +73,7 @@ class ModelIdentity:
     def __init__(self, generator: Generator, outputs: set[Path]) -> None:
         settings = generator.settings
         self._checkpoint = generator.checkpoint
+        self._reads_far = generator.config.max_positions > _STRETCH
         self._arithmetic = {
             "dtype": settings.dtype,
             "quantize": settings.quantize,
@@ -93,12 +96,16 @@ class ModelIdentity:
             return None
         return "with a different model, adapter or tokenizer"
 
-    def rounds_differently(self, saved: Mapping[str, Any]) -> bool:
-        """Than the release that started a job which is otherwise unchanged."""
-        now = self._arithmetic
-        if "revision" in saved["arithmetic"] or now["backend"] != "native":
-            return False
-        return _has_own_bits(now) or bool(now["quantize"])
+    def rows_that_round_differently(self, saved: Mapping[str, Any]) -> str | None:
+        """Than in the release that started a job which is otherwise unchanged."""
+        now, revision = self._arithmetic, saved["arithmetic"].get("revision", 1)
+        if now["backend"] != "native":
+            return None
+        if revision < 2 and (_has_own_bits(now) or now["quantize"]):
+            return "remaining rows"
+        if revision < 3 and self._reads_far:
+            return f"remaining rows of more than {_STRETCH:,} tokens"
+        return None
 
     def describe(self) -> Future[dict[str, Any]]:
         def work() -> dict[str, Any]:

@@ -92,10 +92,12 @@ def run_job(
 
         if out.saved:
             out.resume()
-            if out.rows < source.count and identity.rounds_differently(out.saved):
+            changed = identity.rows_that_round_differently(out.saved)
+            if changed and out.rows < source.count:
                 logging.getLogger("gpt3dist").warning(
-                    "this job was started by gpt3dist 0.1.0, which rounded differently, so its "
-                    "remaining rows can differ from an unbroken run's; see the changelog"
+                    "this job was started by an earlier release, which rounded differently, so its "
+                    "%s can differ from an unbroken run's; see the changelog",
+                    changed,
                 )
         writer = _Writer(out, source, job, None if out.saved else identity.describe())
         rows = itertools.islice(source.rows(), out.rows, None)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import gpt3dist
 from gpt3dist import Generator, run_job
 from gpt3dist.checkpoint import Checkpoint
+from gpt3dist.checkpoint.shapes import PRESETS
 from gpt3dist.jobs.output import Output
 from gpt3dist.ops.native.library import ISA_VARIABLE, instruction_sets
 
@@ -158,7 +159,7 @@ def test_a_job_from_the_first_release_goes_on(
     whole = job.out.read_bytes()
     job.out.write_bytes(kept := b"".join(whole.splitlines(keepends=True)[:7]))
     record = job.record.read_bytes()
-    job.record.write_bytes(record.replace(b', "revision": 2', b""))
+    job.record.write_bytes(record.replace(b', "revision": 3', b""))
     assert job.record.read_bytes() != record
     monkeypatch.setenv(ISA_VARIABLE, now)
     summary = job.run(device="cpu", **engine)
@@ -168,6 +169,23 @@ def test_a_job_from_the_first_release_goes_on(
     caplog.clear()
     assert job.run(device="cpu", **engine).resumed == 20
     assert not caplog.text
+
+
+@pytest.mark.parametrize("positions", [1024, 1025])
+def test_a_job_from_before_attention_had_stretches_goes_on(
+    tmp_path, monkeypatch, caplog, positions
+):
+    monkeypatch.setitem(PRESETS["tiny"], "n_positions", positions)
+    job = Job(tmp_path, "random:tiny")
+    job.run(device="cpu")
+    whole, record = job.out.read_bytes(), job.record.read_bytes()
+    job.out.write_bytes(b"".join(whole.splitlines(keepends=True)[:7]))
+    job.record.write_bytes(record.replace(b'"revision": 3', b'"revision": 4'))
+    job.refused("revision 4", device="cpu")
+    job.record.write_bytes(record.replace(b'"revision": 3', b'"revision": 2'))
+    assert job.run(device="cpu").resumed == 7
+    assert job.out.read_bytes() == whole
+    assert ("rows of more than 1,024 tokens" in caplog.text) == (positions > 1024)
 
 
 @pytest.mark.parametrize("sets", [("avx2", "avxvnni"), ("zen5", "avx512bf16")])

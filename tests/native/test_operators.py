@@ -6,79 +6,25 @@ import threading
 import numpy as np
 import pytest
 import torch
+from native.small_models import (
+    CONFIGS,
+    MODES,
+    error,
+    logits,
+    native,
+    program,
+    weights,
+)
 
 from gpt3dist.errors import EngineError
-from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import InferenceParams
-from gpt3dist.model.layout import Shard, canonical_tensors
-from gpt3dist.model.rope import RopeConfig
-from gpt3dist.ops.interface import Limits
-from gpt3dist.ops.native.backend import NativeBackend
-from gpt3dist.ops.native.library import Engine, instruction_sets
+from gpt3dist.model.layout import Shard
+from gpt3dist.ops.native.library import instruction_sets
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.reference import TorchBackend
-from gpt3dist.parallel.group import SingleRank
 
-LLAMA = {"normalization": "rmsnorm", "activation": "swiglu", "tied_head": False}
-NO_BIAS = {"qkv_bias": False, "dense_bias": False, "mlp_bias": False}
-
-
-def config(vocab, hidden, ffn, heads, kv_heads, head_size, **more):
-    return GPT3Config(
-        vocab_size=vocab, hidden_size=hidden, ffn_hidden_size=ffn, num_layers=2,
-        num_attention_heads=heads, num_kv_heads=kv_heads, head_size=head_size,
-        max_positions=320, **more,
-    )  # fmt: skip
-
-
-CONFIGS = {
-    "gpt": config(203, 200, 1300, 3, 3, 64),
-    "odd": config(65, 37, 71, 5, 5, 7, activation="gelu", post_layernorm_residual=True),
-    "llama": config(130, 96, 650, 6, 2, 80, rope=RopeConfig(dims=80), **LLAMA, **NO_BIAS),
-    "windowed": config(
-        64, 48, 100, 4, 1, 24, rope=RopeConfig(dims=12, interleaved=True), qk_norm=True,
-        sliding_windows=(21, 0), scale_by_inverse_layer=True, **LLAMA,
-    ),
-    "wide": config(70, 1100, 40, 1, 1, 144, **LLAMA),  # several runs, each cut into spans
-    "relu": config(70, 16, 33, 1, 1, 128, activation="squared_relu", qk_norm=True),
-}  # fmt: skip
-# Precision, and the error allowed relative to the logits' size: a few roundings of the format.
-MODES = {
-    "fp32": (torch.float32, None, 1e-5),
-    "fp16": (torch.float16, None, 4e-3),
-    "bf16": (torch.bfloat16, None, 3e-2),
-    "int8": (torch.float32, "int8", 6e-2),  # the twin rounds without rotating first
-}
 TOKENS = np.random.default_rng(0).integers(0, 64, 300)
 PAGES = np.random.default_rng(1).permutation(20)
-
-
-def weights(config):
-    generator = torch.Generator().manual_seed(0)
-    tensors = {}
-    for index, (name, (_, shape)) in enumerate(canonical_tensors(config).items()):
-        values = torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if shape[1:] else 0.1)
-        values += name.endswith("norm.weight")
-        tensors[name] = values.t().contiguous().t() if index % 3 == 0 else values  # as Conv1D is
-    return tensors
-
-
-def program(config, ops, shard=None, group=None, tensors=None):
-    shard = shard or Shard(config)
-    model = GPT3Model(shard, tensors or weights(config), ops, group or SingleRank())
-    memory = InferenceParams(shard, ops, 64).kv_memory
-    return ops.compile(model.step, memory, Limits(320, 320, 320))
-
-
-def native(config, mode, isa=None, threads=2, **more):
-    return program(config, NativeBackend(*MODES[mode][:2], Engine(threads, False, isa)), **more)
-
-
-def logits(program, plan):
-    result = program.run(plan)
-    return result.values if hasattr(result, "values") else result.slot.tensor(plan).clone()
 
 
 def run(program, *cuts, draft=False):
@@ -86,10 +32,6 @@ def run(program, *cuts, draft=False):
     pieces = [np.arange(a, b) for a, b in zip((0, *cuts), cuts, strict=False)]
     plans = [Plan.build(TOKENS[p], p, 0 * p, p - p[0], PAGES, draft=draft) for p in pieces]
     return torch.cat([logits(program, plan) for plan in plans])
-
-
-def error(found, expected):
-    return float((found - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -1,6 +1,7 @@
 """Races gpt3dist against other engines on this CPU, at the same precision and thread count.
 
-Each engine runs alone, in a process of its own, on the same token ids. Peers decode greedily,
+The engines take turns on the same token ids, each in a process of its own, so memory must hold
+the model once for each (twice for OpenVINO, and for llama.cpp in bf16). Peers decode greedily,
 except in `sample`; gpt3dist samples. A peer that is more than 1.5 times slower than the best peer
 so far is not repeated, and one that exceeds --patience is stopped. The chart needs matplotlib.
 """
@@ -55,7 +56,7 @@ def some_of(flag: str, known: list[str], help: str) -> Decorator:
 )
 @some_of("--engines", list(CONTESTANTS), "Engines to run.")
 @some_of("--only", list(WORKLOADS), "Workloads to run.")
-@click.option("--repeats", type=click.IntRange(1), default=3, help="The best one counts.")
+@click.option("--repeats", type=click.IntRange(1), default=5, help="The best one counts.")
 @click.option("--threads", type=click.IntRange(1), default=usable_cores(), help="For each engine.")
 @click.option(
     "--patience",

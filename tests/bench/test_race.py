@@ -19,9 +19,12 @@ def tool(monkeypatch):
     monkeypatch.syspath_prepend(TOOLS)
     monkeypatch.setattr(limits, "BUFFER_BYTES", 4 << 20)
     monkeypatch.setattr(limits, "TRIALS", 1)
+    entrant = importlib.import_module("peers.entrant")
+    monkeypatch.setattr(entrant, "REST_SECONDS", 0)
     main = runpy.run_path(str(TOOLS / "benchmark.py"))["main"]
     return SimpleNamespace(
         run=lambda *arguments: CliRunner().invoke(main, list(map(str, arguments))),
+        entrant=entrant,
         race=importlib.import_module("peers.race"),
         standings=importlib.import_module("peers.standings"),
     )
@@ -34,7 +37,7 @@ def test_a_real_worker_is_timed_and_its_results_show_again(tool, tmp_path):
     raced = tool.run("--race", "random:tiny", "float32", *choice, *places)
     assert raced.exit_code == 0, raced.output
     [race] = json.loads(saved.read_text())["races"]
-    assert [len(row["cells"][0]["runs"]) for row in race["rows"].values()] == [3, 3]
+    assert [len(row["cells"][0]["runs"]) for row in race["rows"].values()] == [5, 5]
     assert tool.run("--show", saved).stdout == raced.stdout
 
 
@@ -53,7 +56,7 @@ def test_slow_short_and_unsupported_peers_are_shown_as_such(tool, tmp_path, monk
         ("llamacpp", ""): (50, 1),
         ("ctranslate2", ""): (0.1, 0),
     }
-    asked = {}
+    asked, order = {}, []
 
     class Scripted:
         alive = True
@@ -68,6 +71,7 @@ def test_slow_short_and_unsupported_peers_are_shown_as_such(tool, tmp_path, monk
             if method == "convert":
                 return {}
             asked.setdefault(self.key, []).append(prompts)
+            order.append(self.key)
             seconds, tokens = script[self.key]
             late = 0 < limit < seconds
             return {"status": "stopped"} if late else {"seconds": seconds, "tokens": [[0] * tokens]}
@@ -76,6 +80,7 @@ def test_slow_short_and_unsupported_peers_are_shown_as_such(tool, tmp_path, monk
             pass
 
     monkeypatch.setattr(tool.race, "Process", Scripted)
+    monkeypatch.setattr(tool.entrant, "Process", Scripted)
     for peer in ("openvino", "llamacpp", "ctranslate2"):
         (tmp_path / peer / "bin/python").mkdir(parents=True)
     places = "--peers", tmp_path, "--json", tmp_path / "race.json"
@@ -87,7 +92,8 @@ def test_slow_short_and_unsupported_peers_are_shown_as_such(tool, tmp_path, monk
     assert cells == ["1.000", "4.000", "> 8.50", "failed", "unsupported", "OpenVINO GenAI", "4.00x"]
     assert "gave 1 sequences of [0] tokens, not 1 of 1" in result.stdout
     assert asked["gpt3dist", ""] == asked["openvino", "batching"]
-    assert asked["openvino", "stateful"] == asked["openvino", "batching"][:-2]  # not repeated
+    assert asked["openvino", "stateful"] == asked["openvino", "batching"][:-4]  # not repeated
+    assert order[-8:] == [("gpt3dist", ""), ("openvino", "batching")] * 4
 
 
 @pytest.mark.parametrize(

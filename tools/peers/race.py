@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from gpt3dist.checkpoint import open_checkpoint
 from gpt3dist.runtime.placement import settle
 from gpt3dist.runtime.settings import Settings
 
+from .entrant import Entrant
 from .environments import CONTESTANTS, OURS, PACKAGES, Process
 
 Record = dict[str, Any]
@@ -47,10 +48,9 @@ class Race:
             workload: [source.prompts(workload) for _ in range(rules.repeats)]
             for workload in (*rules.workloads, *_WARM_UPS)
         }
-        self._best = dict.fromkeys(rules.workloads, math.inf)  # of the peers so far
 
     def run(self) -> Iterator[Record]:
-        """Gives the record so far after each cell."""
+        """Gives the record so far after each workload."""
         precision, rules = self._precision, self._rules
         kind = {"quantize": "int8"} if precision == "int8" else {"dtype": precision}
         settings = Settings(device="cpu", threads=rules.threads, **kind)
@@ -60,14 +60,17 @@ class Race:
             for w in rules.workloads
         }
         record = {"model": self._name, "precision": precision, **asdict(limits), "rows": rows}
-        for engine in rules.engines:
-            for variant in CONTESTANTS[engine].variants.get(precision, ("",)):
-                for workload, cell in self._cells(engine, variant):
-                    who = {"engine": engine, "variant": variant}
-                    rows[workload.name]["cells"].append(who | cell)
-                    yield record
-                    where = self._name, precision, engine, variant, workload.name
-                    print(*filter(None, where), cell, file=sys.stderr)
+        with ExitStack() as stack:
+            entrants = [
+                stack.enter_context(closing(self._entrant(engine, variant)))
+                for engine in rules.engines
+                for variant in CONTESTANTS[engine].variants.get(precision, ("",))
+            ]
+            for workload in rules.workloads:
+                cells = rows[workload.name]["cells"] = self._heat(workload, entrants)
+                yield record
+                for cell in cells:
+                    print(self._name, precision, workload.name, cell, file=sys.stderr)
 
     def convert(self, engine: str) -> Record:
         """Gives the model as `engine` reads it, converting it the first time."""
@@ -83,54 +86,40 @@ class Race:
                 )
         return reply
 
-    def _cells(self, engine: str, variant: str) -> Iterator[tuple[Workload, Record]]:
-        rules, converted = self._rules, self.convert(engine)
-        waiting, trouble = list(rules.workloads), converted if "status" in converted else None
-        while waiting and not trouble:  # stopping a run may end the process
-            with closing(Process(engine, rules.folder, rules.threads)) as process:
-                loaded = process.ask(
-                    "load",
-                    distribution=CONTESTANTS[engine].distribution,
-                    model=converted["model"],
-                    precision=self._precision,
-                    threads=rules.threads,
-                    variant=variant,
-                )
-                if "status" in loaded:
-                    trouble = loaded
-                    break
-                for warm_up in _WARM_UPS:
-                    self._run(process, warm_up, self._prompts[warm_up][0], math.inf)
-                while waiting:
-                    workload = waiting.pop(0)
-                    yield workload, loaded | self._cell(process, workload, engine != OURS)
-                    if not process.alive:
-                        break
-        for workload in waiting:
-            yield workload, {"status": trouble["status"], "reason": trouble["reason"]}
+    def _entrant(self, engine: str, variant: str) -> Entrant:
+        rules = self._rules
+        return Entrant(
+            engine,
+            variant,
+            self.convert(engine) | {"precision": self._precision},
+            [(warm_up, self._prompts[warm_up][0]) for warm_up in _WARM_UPS],
+            rules.folder,
+            rules.threads,
+        )
 
-    def _cell(self, process: Process, workload: Workload, peer: bool) -> Record:
-        best = self._best[workload] if peer else math.inf
-        limit, runs = self._rules.patience * best + COLD_SECONDS, []
+    def _heat(self, workload: Workload, entrants: list[Entrant]) -> list[Record]:
+        """The engines take turns, so that a change in the machine's speed reaches them all."""
+        runs: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
+        troubles: dict[Entrant, Record] = {}
+        best = math.inf  # of the peers so far
         for prompts in self._prompts[workload]:
-            reply = self._run(process, workload, prompts, limit)
-            if reply.get("status") == "stopped":
-                if runs:
-                    break
-                return reply | {"limit": limit}
-            if "status" in reply:
-                return reply
-            if shortfall := workload.shortfall(reply["tokens"]):
-                return {"status": "failed", "reason": shortfall}
-            runs.append(round(reply["seconds"], 5))
-            if min(runs) > REPEAT_WITHIN * best + (COLD_SECONDS if len(runs) == 1 else 0):
-                break
-        if peer:
-            self._best[workload] = min(best, *runs)
-        return {"status": "timed", "seconds": min(runs), "runs": runs}
+            for entrant, seconds in runs.items():
+                rival = math.inf if entrant.engine == OURS else best
+                allowed = REPEAT_WITHIN * rival + (COLD_SECONDS if len(seconds) == 1 else 0)
+                if entrant in troubles or min(seconds, default=0) > allowed:
+                    continue
+                reply = entrant.run(workload, prompts, self._rules.patience * rival + COLD_SECONDS)
+                if "status" in reply:
+                    troubles[entrant] = reply
+                    continue
+                seconds.append(round(reply["seconds"], 5))
+                if entrant.engine != OURS:
+                    best = min(best, *seconds)
+        return [entrant.label | _cell(runs[entrant], troubles.get(entrant)) for entrant in entrants]
 
-    def _run(
-        self, process: Process, workload: Workload, prompts: list[list[int]], limit: float
-    ) -> Record:
-        alarm = limit if math.isfinite(limit) else 0
-        return process.ask("run", prompts=prompts, options=workload.options(), limit=alarm)
+
+def _cell(runs: list[float], trouble: Record | None) -> Record:
+    """A repeat that was stopped leaves the earlier runs standing."""
+    if trouble and not (runs and trouble["status"] == "stopped"):
+        return trouble
+    return {"status": "timed", "seconds": min(runs), "runs": runs}

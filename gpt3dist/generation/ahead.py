@@ -1,44 +1,44 @@
 """Keeping a GPU busy while the host records a step.
 
-The next forward pass needs only the tokens being drawn, and those are on the device already. So it
-is queued before they are read. Its own draws are asked for afterwards, when they can follow
-constraints and penalties as usual. The rows of samples that have ended meanwhile are ignored.
+The next forward pass needs only the tokens being chosen and the pages of the beams that go on, and
+those are on the device already. So it is queued before they are read. Its own choices are asked for
+afterwards, when they can follow constraints and penalties as usual. The rows of sequences that have
+ended meanwhile are ignored.
 """
 
 from functools import partial
 
-from gpt3dist.generation.group import Group
-from gpt3dist.generation.pages import PagePool
+from gpt3dist.generation.group import GrowingGroup
 from gpt3dist.generation.runner import Runner
-from gpt3dist.generation.sampling import SampleGroup
+from gpt3dist.generation.scheduler import Scheduler
 from gpt3dist.generation.step import Step
 from gpt3dist.ops.selection import Logits
 
 
 class Forerunner:
-    def __init__(self, runner: Runner, pool: PagePool) -> None:
-        self._runner, self._pool = runner, pool
-        self._queued: tuple[Step, Logits, list[SampleGroup]] | None = None
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self._runner, self._scheduler = runner, scheduler
+        self._queued: tuple[Step, Logits, list[GrowingGroup]] | None = None
 
-    def select(self, step: Step, logits: Logits, running: list[Group]) -> None:
-        """`step.select`, which queues the next step meanwhile if only plain samples are running."""
-        plain = [g for g in running if isinstance(g, SampleGroup) and g.can_guess]
-        step.select(logits, partial(self._queue, plain) if len(plain) == len(running) else None)
+    def select(self, step: Step, logits: Logits) -> None:
+        """`step.select`, which queues the next step meanwhile if it can."""
+        scheduler, following = self._scheduler, None
+        awaited = scheduler.awaited()
+        rereads = any(group.rereads_logits for group, _ in step.recorders)
+        if not rereads and scheduler.has_room_ahead():
+            following = scheduler.plan(after=step)
+        step.select(logits, partial(self._queue, following, awaited) if following else None)
 
     def take(self) -> tuple[Step, Logits] | None:
-        """The queued step with its draws, unless every sample in it has ended."""
+        """The queued step, with its choices asked for."""
         if self._queued is None:
             return None
         (step, logits, groups), self._queued = self._queued, None
         for group in groups:
             if not group.finished:
-                group.draw_from_rows_ahead(step)
-        return (step, logits) if step.recorders else None
+                group.ask_ahead(step, self._scheduler.pool)
+        return step, logits
 
-    def _queue(self, groups: list[SampleGroup]) -> None:
-        step = Step()
-        for group in groups:
-            group.add_rows_ahead(step, self._pool)
-        if step.rows:
-            self._runner.launch(step.plan())
-            self._queued = step, self._runner.finish(), groups
+    def _queue(self, step: Step, groups: list[GrowingGroup]) -> None:
+        self._runner.launch(step.plan())
+        self._queued = step, self._runner.finish(), groups

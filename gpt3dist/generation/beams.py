@@ -6,6 +6,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from gpt3dist.generation.constraints import Constraint
 from gpt3dist.generation.group import GrowingGroup
 from gpt3dist.generation.hypotheses import BeamHypotheses
@@ -13,8 +15,8 @@ from gpt3dist.generation.pages import PagePool
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Output, Request
 from gpt3dist.generation.step import NO_FILTERS, Step, ints, no_token_error
-from gpt3dist.ops.plan import PAGE_TOKENS
-from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE
+from gpt3dist.ops.plan import PAGE_TOKENS, relayed
+from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Heirs
 
 
 @dataclass(slots=True)
@@ -26,6 +28,7 @@ class _Beam:
     pages: array
     constraint: Constraint | None
     tail: bytes
+    row: int = 0  # its output in the awaited step
 
 
 class BeamGroup(GrowingGroup):
@@ -51,39 +54,75 @@ class BeamGroup(GrowingGroup):
         pays = 4 * options.n <= leaders <= self.width // 2 and not self.recipe.constraint
         self._leaders = leaders if pays else self.width
         self._trailing: list[_Beam] = []
+        self._group = 0  # its number among the awaited step's searches
+        self._slots: list[tuple[int, int]] = []  # the row and last page of each beam to come
+        self.pages_ahead = self.width  # no parent can be freed before its children are known
 
     def _begin(self, step: Step, row: int, last_page: array) -> None:
-        self._beams = [_Beam(0, ints(), 0.0, [], last_page, self.recipe.constraint, b"")]
-        self._ask(step, row)
+        self._beams = [_Beam(0, ints(), 0.0, [], last_page, self.recipe.constraint, b"", row)]
+        self._ask(step)
 
     def decode(self, step: Step, pool: PagePool) -> None:
         beams, position = self._beams, len(self.prompt) + len(self._beams[0].tokens) - 1
-        self.keep_only(pool, set().union(*(beam.pages for beam in beams + self._trailing)))
-        first_row, previous = len(step.outputs), None
+        self._free_the_fallen(pool)
+        previous = None
         for beam in beams:
-            if position % PAGE_TOKENS == 0:
-                beam.pages = beam.pages + ints([self.allocate(pool)])
-            elif beam.parent == previous:  # the first child continues its parent's last page
-                beam.pages = self.fork(step, pool, beam.pages)
+            # The first child continues its parent's last page.
+            if position % PAGE_TOKENS == 0 or beam.parent == previous:
+                beam.pages = self._own_table(step, pool, beam.pages, position)
             previous = beam.parent
-            step.add_rows(beam.tokens[-1:], position, 1, self.shared, beam.pages)
-        self._ask(step, first_row)
+            beam.row = step.add_rows(beam.tokens[-1:], position, 1, self.shared, beam.pages)
+        self._ask(step)
 
-    def _ask(self, step: Step, first_row: int) -> None:
-        rules, edits = step.beams, self.recipe.edits
-        for row, beam in enumerate(self._beams, first_row):
+    def add_rows_ahead(self, step: Step, pool: PagePool, awaited: Step) -> None:
+        """Which beams go on is not known, so the device fills in their tokens and pages."""
+        beams, budget = self._beams, self.request.budget
+        length = len(beams[0].tokens) + 1
+        if length >= budget:
+            return
+        tables = np.array([beam.pages for beam in beams], np.int32)
+        # Pages that all share are named outright, for attention to read them once.
+        agreed = int((tables == tables[0]).all(0).cumprod().sum())
+        slots = self._leaders if length + 1 == budget else self.width
+        end_ids = np.array([*self.recipe.end_ids], np.int32)
+        heirs = Heirs(self._group, slots, end_ids, tables[:, agreed:])
+        first, each = awaited.relay(heirs), heirs.words // slots
+        common, position = beams[0].pages[:agreed], len(self.prompt) + length - 1
+        for at in range(first, first + heirs.words, each):
+            words = ints(map(relayed, range(at, at + each)))
+            pages = self._own_table(step, pool, common + words[1:], position)
+            row = step.add_rows(words[:1], position, 1, self.shared, pages)
+            self._slots.append((row, pages[-1]))
+
+    def ask_ahead(self, step: Step, pool: PagePool) -> None:
+        self._free_the_fallen(pool)
+        if self._slots:
+            self._slots = []
+            self._ask(step)
+
+    def _free_the_fallen(self, pool: PagePool) -> None:
+        self.keep_only(pool, set().union(*(beam.pages for beam in self._beams + self._trailing)))
+
+    def _own_table(self, step: Step, pool: PagePool, pages: array, position: int) -> array:
+        """A parent's table, with a page of the child's own to hold `position`."""
+        if position % PAGE_TOKENS:
+            return self.fork(step, pool, pages)
+        return pages + ints([self.allocate(pool)])
+
+    def _ask(self, step: Step) -> None:
+        rules, edits, beams = step.beams, self.recipe.edits, self._beams
+        for beam in beams:
             edited = edits(rules, self.prompt, beam.tokens, beam.constraint)
-            rules.add(row, 0, NO_FILTERS, beam.score, edited)
-        places = step.want_best(len(self._beams), self._candidates)
-        rows = range(first_row, first_row + len(self._beams))
-        step.want_alternatives(rows, self.recipe.top_logprobs)
-        step.recorders.append((self, partial(self._record, step, first_row, places)))
+            rules.add(beam.row, 0, NO_FILTERS, beam.score, edited)
+        self._group, places = step.want_best(len(beams), self._candidates)
+        step.want_alternatives((beam.row for beam in beams), self.recipe.top_logprobs)
+        step.recorders.append((self, partial(self._record, step, places)))
         self.awaited = True
 
-    def _record(self, step: Step, first_row: int, places: slice) -> None:
+    def _record(self, step: Step, places: slice) -> None:
         self.awaited = False
         length = len(self._beams[0].tokens) + 1
-        running = self._select(step, first_row, places, length)
+        running = self._select(step, places, length)
         if self._trailing:
             running, self._trailing = self._still_able(self._trailing, length), []
         elif running and self._hypotheses.is_done(running[0].score, length):
@@ -93,6 +132,9 @@ class BeamGroup(GrowingGroup):
         if not running:
             self._finish()
             return
+        full_pages = (len(self.prompt) + length - 1) // PAGE_TOKENS - len(self.shared)
+        for beam, (row, page) in zip(running, self._slots, strict=False):
+            beam.row, beam.pages = row, beam.pages[:full_pages] + ints([page])
         # Siblings side by side share pages, which attention then reads once.
         self._beams = sorted(running, key=attrgetter("parent"))
         if self.request.on_chunk:
@@ -106,13 +148,13 @@ class BeamGroup(GrowingGroup):
         bar, _ = kept.best(n)[-1]
         return [beam for beam in beams if kept.score(beam.score, length) > bar]
 
-    def _select(self, step: Step, first_row: int, places: slice, length: int) -> list[_Beam]:
+    def _select(self, step: Step, places: slice, length: int) -> list[_Beam]:
         """The beams that go on, best first. One that ends counts only if it is within the width."""
         recipe, beams, width = self.recipe, self._beams, self.width
         keep_trail = recipe.options.logprobs or recipe.top_logprobs
         alternatives: list[Any] = [None] * len(beams)
         if recipe.top_logprobs:
-            alternatives = [step.alternatives[first_row + place] for place in range(len(beams))]
+            alternatives = [step.alternatives[beam.row] for beam in beams]
         at_limit = length >= self.request.budget
         running: list[_Beam] = []
         ranked = zip(*(field[places] for field in step.candidates), strict=True)
@@ -129,6 +171,8 @@ class BeamGroup(GrowingGroup):
             beam = _Beam(place, tokens, score, trail, parent.pages, parent.constraint, tail or b"")
             if token in recipe.end_ids or tail is None or at_limit:
                 reason: FinishReason = "stop" if tail is None else "length"
+                if token not in recipe.end_ids:  # the device took it for one that goes on
+                    self._slots = []
                 if rank < width:
                     self._end(beam, "eos" if token in recipe.end_ids else reason)
                 continue

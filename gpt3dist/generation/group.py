@@ -21,6 +21,7 @@ class Group(ABC):
     """It holds the prompt's full pages in `shared`, and all other pages in `owned`."""
 
     reuses_prefixes = True
+    rereads_logits = False  # while it records, so no later step may have overwritten them
 
     def __init__(self, request: Request, width: int) -> None:
         self.request, self.prompt, self.recipe = request, request.prompt, request.recipe
@@ -90,6 +91,8 @@ class Group(ABC):
 class GrowingGroup(Group):
     """A group that generates: once its prompt is in, it adds rows to step after step."""
 
+    pages_ahead = 0  # beyond the worst case, held from `add_rows_ahead` to `ask_ahead`
+
     def _add_prompt_rows(self, step: Step, start: int, end: int, last_page: array) -> None:
         complete = not self.unfilled
         row = step.add_rows(self.prompt[start:end], start, complete, self.shared, last_page)
@@ -103,3 +106,11 @@ class GrowingGroup(Group):
     @abstractmethod
     def decode(self, step: Step, pool: PagePool) -> None:
         """Add the rows that follow from the last recorded step."""
+
+    @abstractmethod
+    def add_rows_ahead(self, step: Step, pool: PagePool, awaited: Step) -> None:
+        """Add the rows that will follow from `awaited`, whose choices are still on the device."""
+
+    @abstractmethod
+    def ask_ahead(self, step: Step, pool: PagePool) -> None:
+        """Now that `awaited` is recorded, ask for the tokens after those rows."""

@@ -42,7 +42,7 @@ class Loop:
         self._scheduler = Scheduler(runner.capacity)
         speculate = speculate and runner.exact and runner.capacity.depth == 1
         self._speculator = Speculator(runner, self._scheduler.pool) if speculate else None
-        self._forerunner = Forerunner(runner, self._scheduler.pool) if runner.queues else None
+        self._forerunner = Forerunner(runner, self._scheduler) if runner.queues else None
         self._inbox: list[list[Request]] = []
         self._flying: deque[Step] = deque()
         self._changed, self._prepared = threading.Condition(), threading.Event()
@@ -119,7 +119,7 @@ class Loop:
             return
         step, logits = launched
         if forerunner:
-            forerunner.select(step, logits, self._scheduler.running)
+            forerunner.select(step, logits)
         else:
             step.select(logits)
         if self.error:  # an aborted NCCL sum ends without raising, and leaves garbage

@@ -12,7 +12,7 @@ from gpt3dist.generation.pages import PagePool
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Output, Request
 from gpt3dist.generation.step import NO_EDITS, RuleList, Step, ints, no_token_error
-from gpt3dist.ops.plan import PAGE_TOKENS, drawn_token
+from gpt3dist.ops.plan import PAGE_TOKENS, relayed
 
 _WORD = 2**64 - 1
 
@@ -57,6 +57,7 @@ class SampleGroup(GrowingGroup):
         seed = secrets.randbits(128) if seed is None else seed
         self.samples = [Sample(request, number, seed) for number in numbers]
         self._distinct = self.recipe.options.choices is not None and len(numbers) > 1
+        self.rereads_logits = self._distinct
         self._forked, self._first_draw = False, 0
 
     def _begin(self, step: Step, row: int, last_page: array) -> None:
@@ -89,16 +90,18 @@ class SampleGroup(GrowingGroup):
         row = step.add_rows(tokens[-1:], length - 1, 1, self.shared, sample.pages)
         self._add_draw(step.draws, sample, row, tokens)
 
-    def add_rows_ahead(self, step: Step, pool: PagePool) -> None:
-        """Rows for the tokens that the awaited step is still drawing."""
+    def add_rows_ahead(self, step: Step, pool: PagePool, awaited: Step) -> None:
+        length = len(self.samples[0].tokens) + 1  # of each, since none has guessed
+        if length >= self.request.budget:
+            return
         self._settle_pages(step, pool)
+        position = len(self.prompt) + length - 1
         for draw, sample in enumerate(self.samples, self._first_draw):
-            if len(sample.tokens) + 1 < self.request.budget:
-                position, fed = len(self.prompt) + len(sample.tokens), ints([drawn_token(draw)])
-                self.grow(pool, sample.pages, position + 1)
-                sample.row_ahead = step.add_rows(fed, position, 1, self.shared, sample.pages)
+            self.grow(pool, sample.pages, position + 1)
+            fed = ints([relayed(draw)])
+            sample.row_ahead = step.add_rows(fed, position, 1, self.shared, sample.pages)
 
-    def draw_from_rows_ahead(self, step: Step) -> None:
+    def ask_ahead(self, step: Step, pool: PagePool) -> None:
         first_draw = step.draws.count
         for sample in self.samples:
             self._add_draw(step.draws, sample, sample.row_ahead, sample.tokens)

@@ -85,9 +85,23 @@ class Scheduler:
         if self._calls:
             self._admit()
 
-    def plan(self) -> Step | None:
-        """Decoding rows first, then prompts in order of arrival. None if all are awaited."""
+    def has_room_ahead(self) -> bool:
+        """For a step that runs before the one in flight is recorded."""
+        pages = self._reserved + sum(group.pages_ahead for group in self.awaited())
+        return pages <= self.capacity.pages
+
+    def awaited(self) -> list[GrowingGroup]:
+        return [g for g in self.running if g.awaited and isinstance(g, GrowingGroup)]
+
+    def plan(self, after: Step | None = None) -> Step | None:
+        """Decoding rows first, then prompts in order of arrival. None if there are no rows.
+
+        Awaited groups have rows only if their step is given as `after`.
+        """
         capacity, step = self.capacity, Step()
+        if after:
+            for awaited in self.awaited():
+                awaited.add_rows_ahead(step, self.pool, after)
         share = -(-sum(group.width for group in self.running) // capacity.depth)
         for group in self.running:
             ready = not (group.unfilled or group.awaited)

@@ -14,6 +14,7 @@ from gpt3dist.ops.selection import NOT_FINITE
 
 class ScoreGroup(Group):
     reuses_prefixes = False  # every position's logits are needed
+    rereads_logits = True
 
     def __init__(self, request: Request) -> None:
         super().__init__(request, 1)

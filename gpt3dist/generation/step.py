@@ -3,7 +3,8 @@
 import struct
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
@@ -12,7 +13,17 @@ import numpy as np
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.records import Alternatives
 from gpt3dist.ops.plan import Plan
-from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, RULE, Logits, QueuedLogits, Rules
+from gpt3dist.ops.selection import (
+    NEUTRAL_RULE,
+    NONE_LEFT,
+    RULE,
+    Candidates,
+    Drawn,
+    Heirs,
+    Logits,
+    QueuedLogits,
+    Rules,
+)
 
 Filters = tuple[float, int, float, float]  # temperature, top-k, top-p and min-p
 Edits = tuple[Any, ...]  # the fields of a RULE from `penalty` on, flattened
@@ -75,6 +86,8 @@ class Step:
         self.recorders: deque[tuple[Any, Callable[[], None]]] = deque()
         self._tokens, self._positions, self._tables, self._pages = ints(), ints(), ints(), ints()
         self._sizes, self._counts, self._wanted = ints(), ints(), 0
+        self._heirs: list[Heirs] = []
+        self._heir_words = 0
         self._alternative_counts: dict[int, int] = {}
 
     def add_rows(self, tokens: array, position: int, outputs: int, *table: array) -> int:
@@ -94,12 +107,15 @@ class Step:
             self._pages += pages
         return first_output
 
-    def want_best(self, beams: int, count: int) -> slice:
-        """Ask for the best continuations of the last `beams` rules; says where they will be."""
+    def want_best(self, beams: int, count: int) -> tuple[int, slice]:
+        """Ask for the best continuations of the last `beams` rules.
+
+        Returns the number of their group, and where they will be among the candidates.
+        """
         self._sizes.append(beams)
         self._counts.append(count)
         self._wanted += count
-        return slice(self._wanted - count, self._wanted)
+        return len(self._sizes) - 1, slice(self._wanted - count, self._wanted)
 
     def want_alternatives(self, rows: Iterable[int], count: int) -> None:
         if count:
@@ -109,28 +125,50 @@ class Step:
         rows = self._tokens, self._positions, self._tables
         return Plan.build(*rows, self.outputs, self._pages, self.copies, draft)
 
-    def select(self, logits: Logits, meanwhile: Callable[[], None] | None = None) -> None:
-        """`meanwhile` runs while the draws are on their way, and may overwrite the logits."""
-        self.logits = logits
-        if self.beams.count:
-            found = logits.best(self.beams.rules(), np.array(self._sizes), np.array(self._counts))
-            self.candidates = [field.tolist() for field in found]
-        if self._alternative_counts:
-            self._find_alternatives(self._alternative_counts)
-        if not self.draws.count:
-            return
-        if meanwhile:
-            wait = cast(QueuedLogits, logits).queue_sample(self.draws.rules())
-            meanwhile()
-            tokens, logprobs = wait()
-        else:
-            tokens, logprobs = logits.sample(self.draws.rules())
-        self.tokens, self.logprobs = tokens.tolist(), logprobs.tolist()
+    def relay(self, heirs: Heirs) -> int:
+        """Once all draws are asked for. Returns the number of the heirs' first word."""
+        self._heirs.append(heirs)
+        self._heir_words += heirs.words
+        return self.draws.count + self._heir_words - heirs.words
 
-    def _find_alternatives(self, counts: dict[int, int]) -> None:
-        records = np.repeat(NEUTRAL_RULE, len(counts))
-        records["row"] = list(counts)
-        ones = np.ones(len(counts), np.int32)
-        found = self.logits.best(Rules(records), ones, np.array([*counts.values()], np.int32))
-        pairs = zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True)
-        self.alternatives = {row: list(islice(pairs, count)) for row, count in counts.items()}
+    def select(self, logits: Logits, meanwhile: Callable[[], None] | None = None) -> None:
+        """`meanwhile` runs while the choices are on their way, and may overwrite the logits."""
+        self.logits, wanted = logits, self._alternative_counts
+        queue = cast(QueuedLogits, logits) if meanwhile else _Unqueued(logits)
+        drawn = ranked = likeliest = None
+        if self.draws.count:
+            drawn = queue.queue_sample(self.draws.rules())
+        if self.beams.count:
+            sizes, counts = np.array(self._sizes), np.array(self._counts)
+            ranked = queue.queue_best(self.beams.rules(), sizes, counts, self._heirs)
+        if wanted:
+            records = np.repeat(NEUTRAL_RULE, len(wanted))
+            records["row"] = list(wanted)
+            counts = np.array([*wanted.values()], np.int32)
+            likeliest = queue.queue_best(Rules(records), np.ones_like(counts), counts, ())
+        if meanwhile:
+            meanwhile()
+        if drawn:
+            tokens, logprobs = drawn()
+            self.tokens, self.logprobs = tokens.tolist(), logprobs.tolist()
+        if ranked:
+            self.candidates = [field.tolist() for field in ranked()]
+        if likeliest:
+            found = likeliest()
+            pairs = zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True)
+            self.alternatives = {row: list(islice(pairs, count)) for row, count in wanted.items()}
+
+
+class _Unqueued:
+    """Chooses when the result is asked for."""
+
+    def __init__(self, logits: Logits) -> None:
+        self._logits = logits
+
+    def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
+        return partial(self._logits.sample, rules)
+
+    def queue_best(
+        self, rules: Rules, sizes: np.ndarray, counts: np.ndarray, heirs: Sequence[Heirs]
+    ) -> Callable[[], Candidates]:
+        return partial(self._logits.best, rules, sizes, counts)

@@ -17,9 +17,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def drawn_token(draw: int) -> int:
-    """Stands in a plan for the token of a draw of the last step, still on the device."""
-    return ~draw
+def relayed(index: int) -> int:
+    """Stands in a plan for a token or a page that the last step's logits relay on the device."""
+    return ~index
 
 
 class Plan:
@@ -57,6 +57,11 @@ class Plan:
     def draft(self) -> bool:
         """Run the 4-bit copy of the weights. Its KV must be overwritten by a real step."""
         return bool(self.data[0])
+
+    @property
+    def relayed_words(self) -> int:
+        """How many of the words that the last step relays it may refer to."""
+        return -min(0, int(self.data.min()))
 
     @property
     def rows(self) -> int:

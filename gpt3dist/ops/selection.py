@@ -1,6 +1,6 @@
 """Choosing tokens from a step's logits, which never leave the back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -45,6 +45,20 @@ class Candidates(NamedTuple):
     logprobs: NDArray[np.float32]  # unedited
 
 
+class Heirs(NamedTuple):
+    """A group's first `slots` candidates that do not end. Each is relayed as its token and then its
+    rule's row of `pages`. Where there are too few, the rest are any valid tokens and pages."""
+
+    group: int
+    slots: int
+    end_ids: NDArray[np.int32]
+    pages: NDArray[np.int32]  # [the group's rules, any]
+
+    @property
+    def words(self) -> int:
+        return self.slots * (1 + self.pages.shape[1])
+
+
 Drawn = tuple[NDArray[np.int32], NDArray[np.float32]]
 
 
@@ -77,7 +91,20 @@ class Logits(Protocol):
 
 
 class QueuedLogits(Logits, Protocol):
-    """On a device that works through a queue while the host goes on."""
+    """On a device that works through a queue while the host goes on.
+
+    A call's result waits for that call, but not for the steps that are queued later. The words that
+    the calls relay are numbered in order, for the next plan to refer to.
+    """
 
     def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
-        """Start `sample`. The result waits for it, but not for the steps that are queued later."""
+        """Start `sample`, and relay each token."""
+
+    def queue_best(
+        self,
+        rules: Rules,
+        sizes: NDArray[np.int32],
+        counts: NDArray[np.int32],
+        heirs: Sequence[Heirs] = (),
+    ) -> Callable[[], Candidates]:
+        """Start `best`, and relay the heirs."""

@@ -120,3 +120,15 @@ def their_generate(model, ids, ends, **options):
     rows = [row[: next((i + 1 for i, t in enumerate(row) if t in ends), None)] for row in rows]
     scores = output.get("sequences_scores")
     return rows, None if scores is None else scores.tolist()
+
+
+def heir_words(found, counts, heirs):
+    """What `queue_best` relays, given its candidates."""
+    words = []
+    for group, slots, end_ids, pages in heirs:
+        places = range(sum(counts[:group]), sum(counts[: group + 1]))
+        going = [at for at in places if found.tokens[at] >= 0 and found.tokens[at] not in end_ids]
+        for at in going[:slots]:
+            words += found.tokens[at], *pages[found.rules[at]]
+        words += [0] * (1 + pages.shape[1]) * (slots - len(going))
+    return words

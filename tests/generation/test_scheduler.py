@@ -3,13 +3,13 @@
 import contextlib
 import random
 import zlib
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import wait
 
 import numpy as np
 import pytest
 import torch
-from generation.support import idle, make_guessing_pay
+from generation.support import heir_words, idle, make_guessing_pay
 
 from gpt3dist.generation.loop import Loop
 from gpt3dist.generation.options import make_options
@@ -20,9 +20,10 @@ from gpt3dist.generation.scheduler import check_fits
 from gpt3dist.generation.step import ints
 from gpt3dist.ops.plan import PAGE_TOKENS
 from gpt3dist.ops.reference.selection import TorchLogits
+from gpt3dist.text import byte_tokenizer
 
 VOCAB, CONTEXT = 24, 96
-FACTS = ModelFacts(VOCAB, CONTEXT, (0,), None, {}, None)
+FACTS = ModelFacts(VOCAB, CONTEXT, (0,), None, {}, byte_tokenizer(257))
 TABLE = torch.randn(4099, VOCAB, generator=torch.Generator().manual_seed(0))
 LOGPROBS = TABLE.log_softmax(1).tolist()
 
@@ -32,13 +33,19 @@ def table_row(history):
 
 
 class Queued(TorchLogits):
-    """As on a GPU, the next plan can read the draws, and spoils the logits."""
+    """As on a GPU, the next plan can read what is relayed, and spoils the logits."""
 
-    drawn = None
+    relayed = ()
 
     def queue_sample(self, rules):
-        self.drawn, logprobs = self.sample(rules)
-        return lambda: (self.drawn, logprobs)
+        drawn = self.sample(rules)
+        self.relayed += (*drawn[0],)
+        return lambda: drawn
+
+    def queue_best(self, rules, sizes, counts, heirs):
+        found = self.best(rules, sizes, counts)
+        self.relayed += (*heir_words(found, counts, heirs),)
+        return lambda: found
 
 
 class HashRunner:
@@ -48,7 +55,7 @@ class HashRunner:
 
     def __init__(self, capacity, after_step, queues):
         self.exact, self.queues = not queues, queues
-        self.logits, self.rows_ahead = None, 0
+        self.logits, self.ahead = None, Counter()
         self.capacity, self.after_step, self.plans = capacity, after_step, deque()
         self.kv = np.full((capacity.pages, PAGE_TOKENS), 254, np.uint8)
 
@@ -62,15 +69,16 @@ class HashRunner:
         assert 0 < plan.rows <= self.capacity.rows
         assert len(plan.outputs) <= self.capacity.outputs
         assert plan.rows - len(plan.outputs) <= self.capacity.prefill
-        assert 0 <= plan.pages.min() <= plan.pages.max() < self.capacity.pages
         assert plan.positions.max() < CONTEXT
 
     def finish(self):
         plan = self.plans.popleft()
-        if plan.tokens.min() < 0:
-            assert plan.tokens.max() < 0
-            plan.tokens[:] = self.logits.drawn[~plan.tokens]
-            self.rows_ahead += plan.rows
+        if plan.relayed_words:
+            self.ahead.update(rows=sum(plan.tokens < 0), pages=sum(plan.pages < 0))
+            self.ahead.update(prompts=plan.rows > len(plan.outputs))
+            unknown = plan.data < 0
+            plan.data[unknown] = np.array(self.logits.relayed)[~plan.data[unknown]]
+        assert 0 <= plan.pages.min() <= plan.pages.max() < self.capacity.pages
         if self.logits:
             self.logits.values = None
         sources, targets = plan.copies.T
@@ -101,7 +109,9 @@ def random_request(rng, headers):
         given |= {"n": rng.choice([1, 1, 2, 5]), "temperature": rng.choice([0, 1])}
         given |= {"top_logprobs": rng.choice([0, 2]), "no_repeat_ngram_size": rng.choice([0, 2])}
     elif kind == "beams":
-        given |= {"beam_width": (width := rng.randint(1, 5)), "n": rng.randint(1, width)}
+        given |= {"beam_width": (width := rng.choice([1, 2, 3, 5, 8, 8]))}
+        given |= {"n": rng.choice([1, rng.randint(1, width)])}
+        given |= {"top_logprobs": rng.choice([0, 2]), "stop": rng.choice([(), (), ("\x01",)])}
     return Request(ints(prompt), Recipe(make_options(given, {}), FACTS), 0, kind == "score")
 
 
@@ -115,7 +125,7 @@ def assert_read_own_history(request):
         assert result.logprobs == pytest.approx(exact, abs=1e-5)
         for i, found in enumerate(result.top_logprobs or (), first):
             assert [token for token, _ in found] == TABLE[table_row(tokens[:i])].topk(2)[1].tolist()
-        assert request.scoring or tokens[-1] == 0 or len(result.tokens) == request.budget
+        assert request.scoring or tokens[-1] <= 1 or len(result.tokens) == request.budget
 
 
 def run_mix(seed, queues=False):
@@ -177,13 +187,13 @@ def test_every_row_reads_its_own_history(monkeypatch):
 
 
 def test_queuing_a_step_before_its_tokens_are_read_changes_no_result():
-    compared = rows_ahead = 0
-    for seed in range(40):
+    compared, ahead = 0, Counter()
+    for seed in range(80):
         (requests, _, runner), (twins, _, _) = run_mix(seed, queues=True), run_mix(seed)
-        rows_ahead += runner.rows_ahead
+        ahead += runner.ahead
         for request, twin in zip(requests, twins, strict=True):
             if not (request.future.cancelled() or twin.future.cancelled()):
                 assert request.future.result() == twin.future.result()
                 compared += 1
-    assert compared > 150
-    assert rows_ahead > 1000
+    assert compared > 300
+    assert ahead["rows"] > 3000 and ahead["pages"] > 200 and ahead["prompts"] > 30, ahead

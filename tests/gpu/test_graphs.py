@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gpt3dist.model.layout import Shard
-from gpt3dist.ops.plan import drawn_token
-from gpt3dist.ops.selection import NEUTRAL_RULE, Rules
+from gpt3dist.ops.plan import relayed
+from gpt3dist.ops.selection import NEUTRAL_RULE, Heirs, Rules
 from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.parallel.group import DistributedGroup, SingleRank
 
@@ -76,18 +76,20 @@ def test_run_does_not_wait_for_the_device():
 
 
 @needs_cuda
-def test_a_step_is_queued_behind_a_draw_without_waiting():
+@pytest.mark.parametrize("beam", [False, True])
+def test_a_step_is_queued_behind_a_choice_without_waiting(beam):
     program, _ = build(TritonBackend(F32, None, DEVICE), SHARD)
     prompt, decoded = make_plan([(0, 35, [0, 1, 2])]), make_plan([(35, 1, [0, 1, 2])])
-    rules = Rules(np.repeat(NEUTRAL_RULE, 1))
+    rules, one = Rules(np.repeat(NEUTRAL_RULE, 1)), np.ones(1, np.int32)
     decoded.tokens[:] = program.run(prompt).sample(rules)[0]
     expected, token = program.run(decoded).values.clone(), int(decoded.tokens[0])
-    decoded.tokens[:] = drawn_token(0)
+    decoded.tokens[:] = relayed(0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        wait = program.run(prompt).queue_sample(rules)
+        logits, heirs = program.run(prompt), Heirs(0, 1, one[:0], one[None])
+        wait = logits.queue_best(rules, one, one, [heirs]) if beam else logits.queue_sample(rules)
         found = program.run(decoded)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert wait()[0].tolist() == [token]
+    assert (wait().tokens if beam else wait()[0]).tolist() == [token]
     assert_close(found.values, expected.cpu(), F32)

@@ -3,13 +3,15 @@
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from gpt3dist.ops.interface import Attention, KVShape, Norm, Rotation, Weight
-from gpt3dist.ops.triton import TritonBackend, backend, draw
+from gpt3dist.ops.selection import Heirs
+from gpt3dist.ops.triton import TritonBackend, backend, draw, relay
 from gpt3dist.ops.triton.batch import DeviceBatch, lay_out
 from gpt3dist.ops.triton.kv import copy_pages
 from gpt3dist.ops.triton.product import SMALL_BATCH_ROWS
@@ -102,4 +104,7 @@ def test_selection(compiled):
     values, ints, floats = torch.empty(1, 50257), torch.empty(2, dtype=torch.int32), torch.empty(2)
     maxima = draw.summarize(values).maxima
     draw.draw(values, maxima, ints, ints, floats, floats, floats, floats)
-    assert names(compiled) == {"summary", "draw"}
+    heirs = Heirs(0, 2, np.zeros(1, np.int32), np.zeros((2, 3), np.int32))
+    words = relay.find_heirs(torch.empty(4, 6, dtype=torch.int32), np.array([[0, 6]]), [heirs])
+    relay.fill_in(ints, words)
+    assert names(compiled) == {"summary", "draw", "heirs", "fill"}

@@ -13,6 +13,7 @@ from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.triton.batch import DeviceBatch, Step, lay_out, most_words, pad
 from gpt3dist.ops.triton.graphs import GraphRecorder, Replay, record_on_cpu
 from gpt3dist.ops.triton.kv import copy_pages
+from gpt3dist.ops.triton.relay import fill_in
 from gpt3dist.ops.triton.selection import TritonLogits
 from gpt3dist.ops.triton.transfer import upload, word_offsets
 
@@ -39,7 +40,7 @@ class GraphProgram:
         """`capturable` and `group` are asked only after `forward` has run once."""
         self._forward, self._kv_memory, self._capturable = forward, kv_memory, capturable
         self._group = group
-        self._drawn: Tensor | None = None  # the latest tokens, on the one rank that draws
+        self._relayed: list[Tensor] = []  # by the last step, on the one rank that chooses
         device, self._rows = kv_memory.device, bucket(min(limits.outputs, GRAPH_ROWS))
         words = most_words(self._rows, limits.positions)
         self._inputs = torch.empty(words, dtype=torch.int32, device=device)
@@ -51,10 +52,11 @@ class GraphProgram:
     def run(self, plan: Plan) -> TritonLogits | None:
         step = lay_out(plan)
         with torch.cuda.device_of(self._kv_memory):
-            logits = self._replay(step)
+            relayed = self._take_relayed(plan.relayed_words)
+            logits = self._replay(step, relayed)
             if logits is None:
-                logits = self._eager(step)
-        return None if logits is None else TritonLogits(logits, self._keep_drawn)
+                logits = self._eager(step, relayed)
+        return None if logits is None else TritonLogits(logits, self._relayed)
 
     def draft_bytes(self) -> int:
         return 0
@@ -62,13 +64,13 @@ class GraphProgram:
     def build_draft(self) -> None:
         raise ValueError("the triton back end has no draft weights")
 
-    def _eager(self, step: Step[np.ndarray]) -> Tensor | None:
-        logits = self._forward(self._start(step, None))
+    def _eager(self, step: Step[np.ndarray], relayed: Tensor | None) -> Tensor | None:
+        logits = self._forward(self._start(step, relayed, None))
         if self._logits is None and logits is not None and self._capturable():
             self._logits = logits.new_empty(self._rows, logits.shape[1])
         return logits
 
-    def _replay(self, step: Step[np.ndarray]) -> Tensor | None:
+    def _replay(self, step: Step[np.ndarray], relayed: Tensor | None) -> Tensor | None:
         """None if the step must run eagerly."""
         rows, tiles = len(step.tokens), len(step.shared)
         if self._logits is None or not rows == len(step.decode) == len(step.outputs) <= self._rows:
@@ -77,7 +79,7 @@ class GraphProgram:
         step = pad(step, *key, spare_page=self._kv_memory.shape[1] - 1)
         if word_offsets(step)[-1] > len(self._inputs):
             return None
-        batch = self._start(step, self._inputs)
+        batch = self._start(step, relayed, self._inputs)
         if key not in self.graphs:
             self.graphs[key] = self._record(partial(self._fill, self._logits, batch))
         self.graphs[key]()
@@ -91,24 +93,28 @@ class GraphProgram:
         assert logits is not None
         target[: len(logits)].copy_(logits)
 
-    def _start(self, step: Step[np.ndarray], buffer: Tensor | None) -> DeviceBatch:
+    def _start(
+        self, step: Step[np.ndarray], relayed: Tensor | None, buffer: Tensor | None
+    ) -> DeviceBatch:
         """Pages are copied for all layers first, which leaves a step that can be run twice."""
         batch = DeviceBatch(upload(step, self._kv_memory.device, buffer), self._kv_memory)
+        if relayed is not None:
+            for words in batch.tokens, batch.step.pages, batch.step.copies:
+                fill_in(words, relayed)
         copy_pages(self._kv_memory, batch.step.copies)
-        if step.tokens[0] < 0:
-            self._feed_drawn(batch.tokens)
         return batch
 
-    def _keep_drawn(self, tokens: Tensor) -> None:
-        self._drawn = tokens
-
-    def _feed_drawn(self, tokens: Tensor) -> None:
-        """Fill a step of `drawn_token`s, and its padding. Other ranks get them from a sum."""
-        if self._drawn is None:
-            tokens.zero_()
+    def _take_relayed(self, count: int) -> Tensor | None:
+        """The last step's first `count` words. Other ranks get them from a sum."""
+        parts, self._relayed = self._relayed, []
+        if not count:
+            return None
+        if parts:
+            words = parts[0] if len(parts) == 1 else torch.cat(parts)
         else:
-            tokens.copy_(self._drawn.index_select(0, (~tokens).clamp_min_(0)))
+            words = self._inputs.new_zeros(count)
         if (group := self._group()).size > 1:
-            total = tokens.float()
+            total = words[:count].double()
             group.all_reduce(total)
-            tokens.copy_(total)
+            return total.int()
+        return words

@@ -1,24 +1,25 @@
 """Sampling and beam selection on the device. Each call ends with one small copy to the host."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Drawn, Rules
+from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Drawn, Heirs, Rules
 from gpt3dist.ops.triton.draw import BLOCK_IDS, Summary, draw, summarize
 from gpt3dist.ops.triton.edits import apply_edits, has_edits
+from gpt3dist.ops.triton.relay import find_heirs
 from gpt3dist.ops.triton.tiles import ramps
 from gpt3dist.ops.triton.transfer import download, upload
 
 
 class TritonLogits:
-    def __init__(self, values: Tensor, on_drawn: Callable[[Tensor], None] | None = None) -> None:
-        """`on_drawn` is given each call's tokens, on the device."""
-        self.values, self._on_drawn = values.contiguous(), on_drawn
+    def __init__(self, values: Tensor, relayed: list[Tensor] | None = None) -> None:
+        """The words that calls relay are added to `relayed`."""
+        self.values, self._relayed = values.contiguous(), [] if relayed is None else relayed
 
     def sample(self, rules: Rules) -> Drawn:
         if not len(rules.records):
@@ -45,8 +46,7 @@ class TritonLogits:
             drawn = draw(values, maxima, at, words, temperatures, floors, top_ps, min_ps)
             picked = self._logprobs(self.values[rows, drawn.clamp_min(0)], rows)
             arrive = download(torch.stack([drawn, picked.view(torch.int32)]))
-        if self._on_drawn:
-            self._on_drawn(drawn)
+        self._relayed.append(drawn)
 
         def wait() -> Drawn:
             tokens, bits = arrive()
@@ -57,21 +57,23 @@ class TritonLogits:
         return wait
 
     def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
-        total = int(counts.sum())
-        packed = np.zeros((4, total), np.int32)
-        found = Candidates(packed[0], packed[1], *packed[2:].view(np.float32))
-        found.scores[:] = -np.inf
-        if total:
-            with torch.cuda.device_of(self.values):
-                places, fields = self._search(rules, sizes, counts)
-                packed[:, places[places >= 0]] = fields.cpu().numpy()[:, places >= 0]
-        broken = np.zeros(len(sizes), bool)
-        owners = np.repeat(np.arange(len(sizes)), counts)
-        broken[owners[found.tokens == NOT_FINITE]] = True
-        empty = (found.scores == -np.inf) | broken[owners]
-        found.tokens[empty] = np.where(broken[owners[empty]], NOT_FINITE, NONE_LEFT)
-        found.rules[empty], found.scores[empty], found.logprobs[empty] = 0, -np.inf, -np.inf
-        return found
+        if not counts.any():
+            return Candidates(*np.zeros((2, 0), np.int32), *np.zeros((2, 0), np.float32))
+        return self.queue_best(rules, sizes, counts)()
+
+    def queue_best(
+        self,
+        rules: Rules,
+        sizes: NDArray[np.int32],
+        counts: NDArray[np.int32],
+        heirs: Sequence[Heirs] = (),
+    ) -> Callable[[], Candidates]:
+        with torch.cuda.device_of(self.values):
+            fields, spans = self._search(rules, sizes, counts)
+            arrive = download(fields)
+            if heirs:
+                self._relayed.append(find_heirs(fields, spans, heirs))
+        return partial(_candidates, arrive, spans, counts)
 
     def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
         if not len(rows):
@@ -97,14 +99,14 @@ class TritonLogits:
 
     def _search(
         self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]
-    ) -> tuple[np.ndarray, Tensor]:
-        """The fields of Candidates as int32 [4, n], and each one's place in the result or -1.
+    ) -> tuple[Tensor, np.ndarray]:
+        """The fields of Candidates as int32 [4, n], and each group's first and end column.
 
         A group's best `count` candidates lie in the `count` blocks with the best maxima, so only
         those blocks are read again. Groups of one size are searched together.
         """
         records, (_, vocabulary) = rules.records, self.values.shape
-        firsts, starts = np.cumsum(sizes) - sizes, np.cumsum(counts) - counts
+        firsts = np.cumsum(sizes) - sizes
         classes = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
         members = [np.repeat(firsts[c], sizes[c]) + ramps(sizes[c]) for c in classes]
         rows, sums, *class_rules = upload(
@@ -118,7 +120,7 @@ class TritonLogits:
             maxima = self._logprobs(self._summary.maxima[rows], rows[:, None])
         maxima, blocks = maxima + sums[:, None], maxima.shape[1]
         lanes = torch.arange(BLOCK_IDS, device=rows.device)
-        places, fields = [], []
+        fields, spans, done = [], np.empty((len(sizes), 2), np.int32), 0
         for groups, flat_rules in zip(classes, class_rules, strict=True):
             own, count = flat_rules.view(len(groups), -1), int(counts[groups].max())
             block = _largest(maxima[own].flatten(1), count).sort().values[..., None]
@@ -137,9 +139,30 @@ class TritonLogits:
                 *(x.view(torch.int32) for x in (scores, logprobs)),
             ]
             fields.append(torch.stack(columns).gather(2, order.expand(4, -1, -1)).flatten(1))
-            rank = np.arange(order.shape[1])
-            places.append(np.where(rank < counts[groups, None], starts[groups, None] + rank, -1))
-        return np.concatenate(places, axis=None), torch.cat(fields, 1)
+            spans[groups, 0] = done + np.arange(len(groups)) * order.shape[1]
+            spans[groups, 1] = spans[groups, 0] + np.minimum(counts[groups], order.shape[1])
+            done += order.numel()
+        return torch.cat(fields, 1), spans
+
+
+def _candidates(
+    arrive: Callable[[], np.ndarray], spans: np.ndarray, counts: NDArray[np.int32]
+) -> Candidates:
+    """What `_search` found, with each group filled up to its count."""
+    packed = np.zeros((4, counts.sum()), np.int32)
+    found = Candidates(packed[0], packed[1], *packed[2:].view(np.float32))
+    found.scores[:] = -np.inf
+    lengths = spans[:, 1] - spans[:, 0]
+    ranks, starts = ramps(lengths), np.cumsum(counts) - counts
+    sources, targets = (np.repeat(firsts, lengths) + ranks for firsts in (spans[:, 0], starts))
+    packed[:, targets] = arrive()[:, sources]
+    broken = np.zeros(len(counts), bool)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    broken[owners[found.tokens == NOT_FINITE]] = True
+    empty = (found.scores == -np.inf) | broken[owners]
+    found.tokens[empty] = np.where(broken[owners[empty]], NOT_FINITE, NONE_LEFT)
+    found.rules[empty], found.scores[empty], found.logprobs[empty] = 0, -np.inf, -np.inf
+    return found
 
 
 def _largest(scores: Tensor, count: int) -> Tensor:

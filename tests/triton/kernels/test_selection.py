@@ -3,10 +3,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from generation.support import heir_words
 
 from gpt3dist.ops.reference import selection as twin
-from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Rules
+from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Heirs, Rules
 from gpt3dist.ops.triton.draw import noise
+from gpt3dist.ops.triton.relay import fill_in
 from gpt3dist.ops.triton.selection import TritonLogits
 
 from .twins import DEVICE, moved, quiet
@@ -81,6 +83,25 @@ def test_best(vocabulary, edited, tied):
     )
     ours, theirs = pair(values.round() if tied else values)
     assert_same(ours.best(rules, sizes, counts), theirs.best(rules, sizes, counts))
+
+
+@pytest.mark.parametrize("vocabulary", [3, 700])
+def test_heirs_are_relayed_after_the_draws(vocabulary):
+    rng, values, relayed = np.random.default_rng(3), torch.randn(6, vocabulary), []
+    sizes, counts = np.array([3, 1, 3, 5], np.int32), np.array([6, 2, 4, 600], np.int32)
+    rules = make_rules(rng, 12, 6, vocabulary, False, score=[-1, -0.4, -2.3])
+    likely = values.argmax(1).int().numpy()
+    heirs = [
+        Heirs(group, slots, likely[:ends], rng.integers(1, 99, (sizes[group], columns), np.int32))
+        for group, slots, ends, columns in [(3, 300, 2, 3), (0, 3, 0, 1), (1, 1, 1, 0)]
+    ]
+    logits = TritonLogits(moved(values), relayed)
+    tokens, _ = logits.queue_sample(rules)()
+    found = logits.queue_best(rules, sizes, counts, heirs)()
+    expected = [*tokens, *heir_words(found, counts, heirs)]
+    plan = moved(torch.tensor([5, *range(-1, -1 - len(expected), -1), 0], dtype=torch.int32))
+    fill_in(plan, torch.cat(relayed))
+    assert plan.tolist() == [5, *expected, 0]
 
 
 def test_rows_that_are_not_finite_or_wholly_banned():

@@ -1,0 +1,76 @@
+"""Handing one step's choices to the next on the device, before the host has seen them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt3dist.ops.selection import Heirs
+from gpt3dist.ops.triton.language import runtime_range
+from gpt3dist.ops.triton.transfer import upload
+
+_BLOCK = 256
+
+
+@triton.jit(do_not_specialize_on_alignment=["tokens"])
+def heirs_kernel(
+    rules: tl.tensor,  # of the candidates: the place within the group
+    tokens: tl.tensor,
+    groups: tl.tensor,  # [groups, 7]: the values that are loaded first
+    lists: tl.tensor,  # each group's end ids, then its rules' pages
+    out: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    group = groups + 7 * tl.program_id(0)
+    first, end, slots = tl.load(group), tl.load(group + 1), tl.load(group + 2)
+    end_ids, pages, columns = tl.load(group + 3), tl.load(group + 4), tl.load(group + 5)
+    out += tl.load(group + 6)
+    taken = slots * 0
+    for start in runtime_range(first, end, BLOCK):
+        place = start + tl.arange(0, BLOCK)
+        goes = place < end
+        token, rule = tl.load(tokens + place, goes, 0), tl.load(rules + place, goes, 0)
+        for index in runtime_range(end_ids, pages, 1):
+            goes = goes & (token != tl.load(lists + index))
+        slot = taken + tl.cumsum(goes.to(tl.int32)) - 1
+        taken += tl.sum(goes.to(tl.int32))
+        goes = goes & (slot < slots)
+        words = out + slot * (1 + columns)
+        tl.store(words, token, goes)
+        for column in runtime_range(slots * 0, columns, 1):
+            page = tl.load(lists + pages + rule * columns + column, goes)
+            tl.store(words + 1 + column, page, goes)
+
+
+@triton.jit(do_not_specialize=["count"])
+def fill_kernel(
+    words: tl.tensor, relayed: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    word = tl.load(words + at, at < count, 0)
+    # A failed choice is negative. Its row is ignored, but must still be a valid one.
+    value = tl.maximum(tl.load(relayed - 1 - word, word < 0, 0), 0)
+    tl.store(words + at, value, word < 0)
+
+
+def find_heirs(fields: Tensor, spans: np.ndarray, heirs: Sequence[Heirs]) -> Tensor:
+    """The words to relay. `fields` is [4, n] of Candidates; `spans` [groups, 2] of its columns."""
+    lists: list[np.ndarray] = []
+    groups, listed, words = [], 0, 0
+    for group, slots, end_ids, pages in heirs:
+        groups.append((*spans[group], slots, listed, listed + len(end_ids), pages.shape[1], words))
+        lists += end_ids, pages.ravel()
+        listed, words = listed + len(end_ids) + pages.size, words + slots * (1 + pages.shape[1])
+    inputs = upload((np.array(groups), np.concatenate([*lists, [0]])), fields.device)  # never empty
+    out = torch.zeros(words, dtype=torch.int32, device=fields.device)
+    heirs_kernel[(len(heirs),)](fields[0], fields[1], *inputs, out, _BLOCK)
+    return out
+
+
+def fill_in(words: Tensor, relayed: Tensor) -> None:
+    """Replace each `relayed(index)` among the words."""
+    if count := len(words):
+        fill_kernel[(triton.cdiv(count, _BLOCK),)](words, relayed, count, _BLOCK)

@@ -16,7 +16,7 @@ from gpt3dist.ops.native.library import Engine
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
 from gpt3dist.parallel.group import DistributedGroup
-from gpt3dist.runtime.host import usable_cores
+from gpt3dist.runtime.host import memory_file, usable_cores
 from gpt3dist.runtime.wire import Wire
 
 SHAPES = (1, 768), (1, 4096), (8, 4096), (64, 4096), (512, 4096)  # rows and hidden size
@@ -72,7 +72,7 @@ def measure(rank: int, ranks: int, steps: int, memory: str, folder: str) -> None
 def main(ranks: int, steps: int) -> None:
     print("| Rows x hidden | KiB | Shared memory (us) | gloo (us) | Ratio |")
     print("|---|--:|--:|--:|--:|", flush=True)
-    memory = f"/proc/{os.getpid()}/fd/{os.memfd_create('sums')}"
+    memory = f"/proc/{os.getpid()}/fd/{memory_file()}"
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(measure, (ranks, steps, memory, folder), ranks)
 

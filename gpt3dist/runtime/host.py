@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 def usable_cores() -> int:
@@ -57,3 +58,11 @@ def _read(path: Path) -> str:
 def release_heap() -> None:
     """Give back what glibc has kept of freed memory. Other C libraries lack the call."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def memory_file() -> int:
+    """The descriptor of a new file in memory. conda's Python has no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"gpt3dist", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -22,6 +22,7 @@ from gpt3dist.ops.native.library import instruction_sets
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.runtime.host import memory_file
 
 TOKENS = np.random.default_rng(0).integers(0, 64, 300)
 PAGES = np.random.default_rng(1).permutation(20)
@@ -51,7 +52,7 @@ def test_matches_the_twin_and_ignores_chunking_and_threads(name, mode):
 @pytest.mark.parametrize("tp", [2, 5])
 def test_every_degree_gives_the_same_bits(name, mode, tp):
     config, results = CONFIGS[name], {}
-    fd = os.memfd_create("test")
+    fd = memory_file()
     groups = [SharedGroup(os.dup(fd), rank, tp, False) for rank in range(tp)]
     os.close(fd)
 

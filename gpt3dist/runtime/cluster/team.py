@@ -10,6 +10,7 @@ from gpt3dist.generation.runner import Capacity
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.runtime.cluster.hub import Hub
 from gpt3dist.runtime.crew import Crew, Seat
+from gpt3dist.runtime.host import memory_file
 from gpt3dist.runtime.links import Site, has_own_cards
 from gpt3dist.runtime.member import Member
 from gpt3dist.runtime.settings import Settings
@@ -31,7 +32,7 @@ class Team(Crew):
         self.hub, first = hub, hub.rank - self.seat.number
         self._own = slice(first, first + ranks)
         self._store = dist.PrefixStore(f"replica{first}", hub.store)
-        self._memory = os.memfd_create("gpt3dist")
+        self._memory = memory_file()
         self._offers: list[dict[str, Any]] = []
 
     def agree(self, settings: Settings, config: GPT3Config, capacity: Capacity) -> Capacity:

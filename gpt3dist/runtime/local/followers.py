@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.runtime.crew import Crew, Seat
+from gpt3dist.runtime.host import memory_file
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.spawning import fill_standard_descriptors, spawn
 from gpt3dist.runtime.watch import failure_report, start_thread
@@ -37,7 +38,7 @@ class Followers(Crew):
         super().__init__(Seat(tuple(range(settings.ranks)), 0))
         self._unready = settings.ranks - 1
         fill_standard_descriptors()
-        self._memory = [os.memfd_create("gpt3dist") for _ in range(settings.pp)]  # one a stage
+        self._memory = [memory_file() for _ in range(settings.pp)]  # one a stage
         # Made only if gloo or NCCL is needed. torch reopens it by name, even while freeing it.
         self._store = os.path.join(tempfile.gettempdir(), f"gpt3dist-{os.urandom(16).hex()}")
         self._control, control = socket.socketpair(type=socket.SOCK_SEQPACKET)

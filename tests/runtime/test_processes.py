@@ -26,7 +26,8 @@ ENDLESS = {"max_new_tokens": 1000, "ignore_eos": True}
 
 # A script as people write them: no guard, no `with`, no `close`.
 SCRIPT = """
-import os, sys, gpt3dist
+import os, sys, warnings, gpt3dist
+warnings.filterwarnings("ignore", ".*use of fork")  # from Python 3.12 on
 if sys.argv[1] == "loading":
     from gpt3dist.runtime import member
     member.Rank = lambda *_: (print("there", flush=True), input())
@@ -40,6 +41,12 @@ try:
 except KeyboardInterrupt:
     sys.exit("interrupted")
 """
+
+
+def test_ranks_start_on_a_python_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda's is
+    with Generator(TINY, device="cpu", tp=2) as generator:
+        assert len(generator.generate("a", max_new_tokens=2, ignore_eos=True)[0].tokens) == 2
 
 
 @pytest.mark.parametrize(
@@ -57,6 +64,7 @@ def test_nothing_outlives_the_launcher(tmp_path, moment, ending, status, message
     (scratch := tmp_path / "tmp").mkdir()
     with python(script, moment, env={"TMPDIR": str(scratch)}, start_new_session=True) as launcher:
         assert launcher.stdout.readline() == "there\n"
+        wait_until(lambda: len(family(launcher.pid)) >= 5)  # rank 0 may load before the last fork
         processes = family(launcher.pid)
         if moment == "forked":
             assert launcher.stdout.readline() == "there\n"

@@ -12,13 +12,13 @@ from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.parallel.group import DistributedGroup, SingleRank
 
 from ..triton.kernels.models import LLAMA, build
-from ..triton.kernels.twins import BF16, DEVICE, F32, assert_close, quiet
+from ..triton.kernels.twins import BF16, DEVICE, F32, INTERPRETED, assert_close, quiet
 from ..triton.plans import make_plan
 
 pytestmark = quiet
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 SHARD = Shard(dataclasses.replace(LLAMA, num_layers=2, hidden_size=64, head_size=32))
-WIDTH = 33 if DEVICE == "cuda" else 3  # beyond the small-batch kernel, so cuBLAS is captured too
+WIDTH = 3 if INTERPRETED else 33  # beyond the small-batch kernel, so cuBLAS is captured too
 
 
 class Uncapturable(SingleRank):

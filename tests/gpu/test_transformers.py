@@ -7,13 +7,13 @@ import transformers
 from gpt3dist import Generator
 from gpt3dist.text import byte_tokenizer
 
-from ..triton.kernels.twins import DEVICE, quiet
+from ..triton.kernels.twins import DEVICE, INTERPRETED, quiet
 
 pytestmark = quiet
 VOCABULARY = 333
-LONG, NEW = (300, 20) if DEVICE == "cuda" else (35, 2)
+LONG, NEW = (35, 2) if INTERPRETED else (300, 20)
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (LONG, 1, 17)]
-BATCH = PROMPTS if DEVICE == "cuda" else PROMPTS[1:2]
+BATCH = PROMPTS[1:2] if INTERPRETED else PROMPTS
 COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": 256}
 CONFIGS = {
     "gpt2": transformers.GPT2Config(n_embd=80, n_head=2, n_layer=2, **COMMON),
@@ -93,7 +93,7 @@ def test_several_ranks(saved, tp):
 
 def test_beams(saved):
     folder, model = saved
-    width, new = (20, 8) if DEVICE == "cuda" else (3, 3)
+    width, new = (3, 3) if INTERPRETED else (20, 8)
     expected = model.generate(
         torch.tensor(PROMPTS[:1]),
         num_beams=width,

@@ -8,14 +8,26 @@ import pytest
 from gpt3dist.ops.triton import TritonBackend
 
 
-def test_kernels_under_the_interpreter():
+def interpret(*arguments):
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("kernels")],
+        [sys.executable, "-m", "pytest", "-q", *arguments],
+        cwd=Path(__file__).parents[1],
         env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_kernels_under_the_interpreter():
+    interpret("triton/kernels")
+
+
+def test_the_cuda_branches_on_a_pretend_card():
+    """Other ranks are processes, which would not see the card."""
+    tests = "test_graphs or test_selection or are_queued or torch_back_end"
+    places = "gpu", "triton/kernels"
+    interpret("-p", "pretend_card", *places, "-k", f"({tests}) and not (nccl or tp2)")
 
 
 def test_the_cpu_needs_the_interpreter():

@@ -53,7 +53,7 @@ def assert_queued(monkeypatch, tp, prompts, options, expected, rows):
         assert completion.logprobs == pytest.approx(twin.logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", [1, 2], ids="tp{}".format)
 def test_samples_are_queued_before_their_tokens_are_read(engines, monkeypatch, tp):
     prompts = ["a", "bc", "d"]  # three rows are padded to four
     options = {"max_new_tokens": 5, "seed": 1, "no_repeat_ngram_size": 1, "logprobs": True}
@@ -64,7 +64,7 @@ def test_samples_are_queued_before_their_tokens_are_read(engines, monkeypatch, t
     assert_queued(monkeypatch, tp, prompts, options, expected, [0, 3, 3, 3, 2])
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", [1, 2], ids="tp{}".format)
 def test_beams_are_queued_before_their_parents_are_known(engines, monkeypatch, tp):
     prompts = [PROMPT[:14], PROMPT[:32]]  # one crosses into a new page, and one starts there
     options = {"max_new_tokens": 5, "beam_width": 3, "n": 3, "logprobs": True}

@@ -7,7 +7,8 @@ import torch
 
 from gpt3dist.ops.interface import Norm
 
-DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = os.environ.get("GPT3DIST_TEST_DEVICE", "cpu" if INTERPRETED else "cuda")
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
 # NumPy warns of the infinities and masked lanes that a GPU computes in silence.

@@ -73,6 +73,8 @@ def test_slow_short_and_unsupported_peers_are_shown_as_such(tool, tmp_path, monk
             asked.setdefault(self.key, []).append(prompts)
             order.append(self.key)
             seconds, tokens = script[self.key]
+            if self.key == ("openvino", "batching") and len(asked[self.key]) == 4:
+                tokens = 0  # one short run, after two warm-ups and a good one
             late = 0 < limit < seconds
             return {"status": "stopped"} if late else {"seconds": seconds, "tokens": [[0] * tokens]}
 

@@ -104,22 +104,24 @@ class Race:
         best = math.inf  # of the peers so far
         for prompts in self._prompts[workload]:
             for entrant, seconds in runs.items():
-                rival = math.inf if entrant.engine == OURS else best
+                peer = entrant.engine != OURS
+                rival = best if peer else math.inf
                 allowed = REPEAT_WITHIN * rival + (COLD_SECONDS if len(seconds) == 1 else 0)
-                if entrant in troubles or min(seconds, default=0) > allowed:
+                stopped = troubles.get(entrant, {}).get("status") == "stopped"
+                if stopped or min(seconds, default=0) > allowed:
                     continue
                 reply = entrant.run(workload, prompts, self._rules.patience * rival + COLD_SECONDS)
                 if "status" in reply:
                     troubles[entrant] = reply
                     continue
                 seconds.append(round(reply["seconds"], 5))
-                if entrant.engine != OURS:
+                if peer:
                     best = min(best, *seconds)
-        return [entrant.label | _cell(runs[entrant], troubles.get(entrant)) for entrant in entrants]
+        return [_cell(entrant, runs[entrant], troubles.get(entrant)) for entrant in entrants]
 
 
-def _cell(runs: list[float], trouble: Record | None) -> Record:
-    """A repeat that was stopped leaves the earlier runs standing."""
-    if trouble and not (runs and trouble["status"] == "stopped"):
-        return trouble
-    return {"status": "timed", "seconds": min(runs), "runs": runs}
+def _cell(entrant: Entrant, runs: list[float], trouble: Record | None) -> Record:
+    """A peer's good runs count even if another went wrong, since dropping them would flatter."""
+    if trouble and (not runs or entrant.engine == OURS):
+        return entrant.label | trouble
+    return entrant.label | {"status": "timed", "seconds": min(runs), "runs": runs}

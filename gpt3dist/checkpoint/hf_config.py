@@ -69,6 +69,7 @@ def _write_gpt2(config: GPT3Config) -> dict[str, Any]:
         "activation_function": next(names, "gelu_new"),
         "scale_attn_weights": config.attention_scale is None,
         "embd_pdrop": config.hidden_dropout,
+        "n_ctx": config.max_positions,  # the older name, which llama.cpp's converter needs
     }
 
 

@@ -133,6 +133,11 @@ def test_state_dict_loads_strictly(kind, tmp_path):
     assert_same_logits(other, source)
 
 
+def test_gpt2_gives_its_context_under_the_name_that_llama_cpp_reads(tmp_path):
+    export(in_memory(GPT), tmp_path, to="hf")
+    assert json.loads((tmp_path / "config.json").read_bytes())["n_ctx"] == GPT.max_positions
+
+
 def test_dtype(tmp_path):
     export(source := in_memory(GPT), tmp_path / "half", to="megatron", dtype="bfloat16")
     checkpoint = open_checkpoint(tmp_path / "half")

@@ -34,7 +34,7 @@ class Speculator:
         self._timings: dict[int, Timings] = {}
         self._has_draft: bool | None = None if runner.draft_share else False  # None: not yet
         self._odds = DraftOdds()
-        self._steps = self._steps_without_draft = 0
+        self._steps = self._steps_without_draft = self._tokens_left = 0
         self._pending: list[tuple[Sample, int, array, array]] = []
         self._margins: dict[Sample, list[float]] = {}  # of the guesses that the draft has made
         self._started = 0.0
@@ -89,9 +89,13 @@ class Speculator:
                 self._odds.note(margin, hit)
 
     def _consider_building(self, tokens_left: int) -> None:
-        """Build the draft once the steps so far and half of those to come would repay it."""
+        """Build the draft once the steps so far and half of those to come would repay it.
+
+        Only when work arrives: late in a call, too little is left to gain, and it may be the last.
+        """
         self._steps += 1
-        if self._has_draft is None:
+        arrived, self._tokens_left = tokens_left > self._tokens_left, tokens_left
+        if arrived and self._has_draft is None:
             share = self._runner.draft_share
             cost, saving = 100 * share, max(1 - 1.5 * share, 0.05)  # in steps; in a step's time
             if (self._steps + tokens_left / 2) * saving >= cost:

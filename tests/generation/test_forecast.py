@@ -1,9 +1,11 @@
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from gpt3dist.generation.forecast import DraftOdds, Timings
+from gpt3dist.generation.speculation import Speculator
 
 
 @pytest.mark.parametrize("slope", [0.01, 0.2])
@@ -28,3 +30,18 @@ def test_odds_follow_what_happened_at_each_margin():
     assert odds.given(0.02) > 0.95
     assert odds.given(math.inf) < 0.05
     assert odds.overall == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("calls", "expected"),
+    [([128], []), ([128, 128, 128], [(1, 127)]), ([256], [(0, 255)]), ([20] * 9, [(5, 19)])],
+)
+def test_the_draft_is_built_at_the_start_of_a_call_or_not_at_all(calls, expected):
+    """With this share, 100 steps repay it."""
+    built = []
+    runner = SimpleNamespace(draft_share=0.4, build_draft=lambda: not built.append((call, left)))
+    speculator = Speculator(runner, pool=None)
+    for call, tokens in enumerate(calls):  # noqa: B007
+        for left in reversed(range(tokens)):
+            speculator._consider_building(left)
+    assert built == expected

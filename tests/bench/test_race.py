@@ -95,7 +95,8 @@ def test_slow_short_and_unsupported_peers_are_shown_as_such(tool, tmp_path, monk
     assert "gave 1 sequences of [0] tokens, not 1 of 1" in result.stdout
     assert asked["gpt3dist", ""] == asked["openvino", "batching"]
     assert asked["openvino", "stateful"] == asked["openvino", "batching"][:-4]  # not repeated
-    assert order[-8:] == [("gpt3dist", ""), ("openvino", "batching")] * 4
+    # A peer whose run came out short still gets its other turns.
+    assert order[-12:] == [("gpt3dist", ""), ("openvino", "batching"), ("ctranslate2", "")] * 4
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,8 @@ class Speculator:
     def _consider_building(self, tokens_left: int) -> None:
         """Build the draft once the steps so far and half of those to come would repay it.
 
-        Only when work arrives: late in a call, too little is left to gain, and it may be the last.
+        Only when `tokens_left` rises, as a call starts or its batch shrinks. Otherwise it waits for
+        the next call, which may never come.
         """
         self._steps += 1
         arrived, self._tokens_left = tokens_left > self._tokens_left, tokens_left

@@ -1,6 +1,6 @@
 import math
 import random
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -38,10 +38,12 @@ def test_odds_follow_what_happened_at_each_margin():
 )
 def test_the_draft_is_built_at_the_start_of_a_call_or_not_at_all(calls, expected):
     """With this share, 100 steps repay it."""
-    built = []
-    runner = SimpleNamespace(draft_share=0.4, build_draft=lambda: not built.append((call, left)))
+    runner, built = Mock(draft_share=0.4), []
     speculator = Speculator(runner, pool=None)
-    for call, tokens in enumerate(calls):  # noqa: B007
+    for call, tokens in enumerate(calls):
         for left in reversed(range(tokens)):
+            runner.reset_mock()
             speculator._consider_building(left)
+            if runner.build_draft.called:
+                built.append((call, left))
     assert built == expected

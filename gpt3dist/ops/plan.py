@@ -76,6 +76,11 @@ class Plan:
         return self._per_row(1)
 
     @property
+    def rope_rows(self) -> NDArray[np.int32]:
+        """For each row, its entry in the RoPE table."""
+        return self.positions
+
+    @property
     def tables(self) -> NDArray[np.int32]:
         """For each row, where its sequence's page table starts in `pages`."""
         return self._per_row(2)

@@ -31,6 +31,10 @@ class Crew:
         self.seat, self.watch = seat or Seat((0,), 0), watch or Watch()
         self.pids = [os.getpid()]
 
+    def gather(self, value: Any) -> list[Any]:
+        """The value of each process that sets itself up; one alone, if it starts the others."""
+        return [value]
+
     def agree(self, settings: Settings, config: "GPT3Config", capacity: Capacity) -> Capacity:
         """The capacity that every rank will use, given what this host has room for."""
         return capacity

@@ -35,6 +35,9 @@ class Team(Crew):
         self._memory = memory_file()
         self._offers: list[dict[str, Any]] = []
 
+    def gather(self, value: Any) -> list[Any]:
+        return self.hub.gather(value)
+
     def agree(self, settings: Settings, config: GPT3Config, capacity: Capacity) -> Capacity:
         """No rank of any replica loads until all have measured their free memory."""
         model = {name: getattr(settings, name) for name in _SAME} | {"model": repr(config)}

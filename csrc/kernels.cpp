@@ -30,12 +30,12 @@ namespace {
 // clang-format on
 }  // namespace
 
-#define DEFINE_TABLE(isa)                                                                     \
-    extern const Kernels kernels_##isa = {#isa,        NR,           BFloat16::READS == BF16, \
-                                          ZEN5,        matrix_bytes, pack,                    \
-                                          lookup,      linear,       reduce,                  \
-                                          add_norm,    refine,       attention,               \
-                                          sample,      best,         logprobs,                \
-                                          read_memory, do_arithmetic};
+#define DEFINE_TABLE(isa)                                                                   \
+    extern const Kernels kernels_##isa = {#isa,         NR,        BFloat16::READS == BF16, \
+                                          matrix_bytes, pack,      lookup,                  \
+                                          linear,       reduce,    add_norm,                \
+                                          refine,       attention, sample,                  \
+                                          best,         logprobs,  read_memory,             \
+                                          do_arithmetic};
 #define EXPAND_AND_DEFINE(isa) DEFINE_TABLE(isa)
 EXPAND_AND_DEFINE(ISA)

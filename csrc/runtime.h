@@ -56,7 +56,6 @@ struct Kernels {
     const char* name;
     int32_t panel_width;
     int32_t bf16_inputs;  // bf16 weights take bf16 activations
-    int32_t paired;       // fp32 weights are best kept in the PAIRED format
     int64_t (*matrix_bytes)(const Matrix&);
     void (*pack)(Pool*, const Matrix& target, const Source* parts, int count, const Matrix* packed,
                  const float* gain, const float* mean, float* mean_product);

@@ -1,10 +1,8 @@
 // Writing activations in the format that their consumer reads.
 
 INLINE int element_bytes(int format) {
-    return format == F64 ? 8 : format == F32 || format == PAIRED ? 4 : format == I8 ? 1 : 2;
+    return format == F64 ? 8 : format == F32 ? 4 : format == I8 ? 1 : 2;
 }
-
-INLINE bool is_scaled(int format) { return format == I8 || format == PAIRED; }
 
 template <class T = float> INLINE T* row_of(const Buffer& buffer, int64_t row) {
     return reinterpret_cast<T*>(buffer.data + row * buffer.stride);
@@ -42,46 +40,28 @@ INLINE vi prepare_run(float* x, int count, bool rotated) {
     return most;
 }
 
-// How each scaled format writes a run, given its largest size. `write` returns the lanes of a sum,
-// which `info` gets whole.
-struct Quantizer {
-    using Sum = vu;
-    static INLINE vu write(char* to, const float* x, int padded, vi most) {
-        const vf inverse = 127.f / larger(vf(most), splat(1e-30f));
-        const auto levels = [&](int i) LAMBDA { return nearest_int(load(x + i) * inverse); };
-        vu sum{};
-        int i = 0;
-        for (; i + 4 * W <= padded; i += 4 * W) {
-            const vi four[] = {levels(i), levels(i + W), levels(i + 2 * W), levels(i + 3 * W)};
-            store(to + i, to_bytes(four));
-            sum += vu(four[0] + four[1]) + vu(four[2] + four[3]);
-        }
-        for (; i < padded; i += W)
-            store(to + i, __builtin_convertvector(levels(i), vb)), sum += vu(levels(i));
-        return sum;
+// Writes a run as int8 levels, given its largest size. Returns the lanes of the levels' sum.
+INLINE vu quantize_run(char* to, const float* x, int padded, vi most) {
+    const vf inverse = 127.f / larger(vf(most), splat(1e-30f));
+    const auto levels = [&](int i) LAMBDA { return nearest_int(load(x + i) * inverse); };
+    vu sum{};
+    int i = 0;
+    for (; i + 4 * W <= padded; i += 4 * W) {
+        const vi four[] = {levels(i), levels(i + W), levels(i + 2 * W), levels(i + 3 * W)};
+        store(to + i, to_bytes(four));
+        sum += vu(four[0] + four[1]) + vu(four[2] + four[3]);
     }
-    static INLINE RunInfo info(vi most, uint32_t sum) {
-        const float scale = vf(most)[0] / 127;
-        return {scale, scale * int32_t(sum), int32_t(-sum * Int8::BIAS)};
-    }
-};
+    for (; i < padded; i += W)
+        store(to + i, __builtin_convertvector(levels(i), vb)), sum += vu(levels(i));
+    return sum;
+}
 
-struct Pairer {
-    using Sum = vf;
-    static INLINE vf write(char* to, const float* x, int padded, vi most) {
-        const vf inverse = Paired::inverse_of(Paired::scale_of(most));
-        vf products{};
-        for (int i = 0; i < padded; i += W) {
-            const vf y = load(x + i) * inverse;
-            store(to + 4 * i, y);
-            products = fma(y, pick(y, y, lanes() ^ 1), products);
-        }
-        return lanes() % Paired::GROUP == 0 ? products : vf{};
-    }
-    static INLINE RunInfo info(vi most, float sum) { return {Paired::scale_of(most)[0], sum, 0}; }
-};
+INLINE RunInfo run_info(vi most, uint32_t level_sum) {
+    const float scale = vf(most)[0] / 127;
+    return {scale, scale * int32_t(level_sum), int32_t(-level_sum * Int8::BIAS)};
+}
 
-// Writes columns [first, first + count) of any row. Scaled rows take whole runs.
+// Writes columns [first, first + count) of any row. Rows of int8 take whole runs.
 struct RowWriter {
     const Buffer buffer;
     const Runs runs;
@@ -100,15 +80,14 @@ struct RowWriter {
     INLINE void prepare(int row) const {
         const int size = element_bytes(buffer.format);
         prefetch_bytes<true>(row_of<char>(buffer, row) + first * size, count * size);
-        if (is_scaled(buffer.format))
+        if (buffer.format == I8)
             prefetch_bytes<true>(row_of<char>(buffer, row) + infos + first_run * sizeof(RunInfo),
                                  1);
     }
 
     // Up to MR rows, `gap` floats apart in x, which is padded to PAD and may be overwritten.
     void operator()(int row, float* x, int rows = 1, int64_t gap = 0) const {
-        if (buffer.format == I8) return scaled<Quantizer>(row, x, rows, gap);
-        if (ZEN5 && buffer.format == PAIRED) return scaled<Pairer>(row, x, rows, gap);
+        if (buffer.format == I8) return quantize(row, x, rows, gap);
         for (int run = first_run, done = 0; done < count; run++) {
             const int at = gapless() ? first : run * runs.padded,
                       length = gapless() ? count : runs.length(run);
@@ -122,26 +101,25 @@ struct RowWriter {
     }
 
 private:
-    // Scaling a run is a long chain of steps, so the rows take each step together.
-    template <class Scaler> void scaled(int row, float* x, int rows, int64_t gap) const {
+    // Quantizing a run is a long chain of steps, so the rows take each step together.
+    void quantize(int row, float* x, int rows, int64_t gap) const {
         char* const to = row_of<char>(buffer, row);
-        const int64_t stride = buffer.stride,
-                      run_bytes = runs.padded * element_bytes(buffer.format);
+        const int64_t stride = buffer.stride, run_bytes = runs.padded;
         for (int run = first_run, done = 0; done < count; done += runs.length(run++)) {
             const int length = runs.length(run), padded = round_up(length, PAD);
             vi most[MR];
-            typename Scaler::Sum sums[MR];
-            UNROLL for (int r = 0; r < MR; r++) most[r] = vi{}, sums[r] = typename Scaler::Sum{};
+            vu sums[MR];
+            UNROLL for (int r = 0; r < MR; r++) most[r] = vi{}, sums[r] = vu{};
             for (int r = 0; r < rows; r++)
                 most[r] = prepare_run(x + r * gap + done, length, buffer.rotated);
             lane_maxima(most);
             for (int r = 0; r < rows; r++)
-                sums[r] = Scaler::write(to + r * stride + run * run_bytes, x + r * gap + done,
-                                        padded, most[r]);
+                sums[r] = quantize_run(to + r * stride + run * run_bytes, x + r * gap + done,
+                                       padded, most[r]);
             lane_sums(sums);
             for (int r = 0; r < rows; r++)
                 store(to + r * stride + infos + run * sizeof(RunInfo),
-                      Scaler::info(most[r], sums[r][0]));
+                      run_info(most[r], sums[r][0]));
         }
     }
 };

@@ -5,9 +5,9 @@
 // activations. An output is one chain of multiply-adds in input order, so the tile shape, the
 // number of rows and the threads change speed but never bits.
 
-// Follows the values of a row of activations in a scaled format, one for each run.
+// Follows the values of a row of int8 activations, one for each run.
 struct RunInfo {
-    float scale, sum;  // of the dequantized values, or of the products within pairs
+    float scale, sum;  // of the dequantized values
     int32_t offset;    // cancels Int8::BIAS
 };
 
@@ -27,7 +27,7 @@ struct FloatFormat {
     }
     static INLINE vf start(const RunInfo&) { return vf{}; }
     // A run's true sum, times a power of two.
-    static INLINE vf finish(vf sum, const vf*, const RunInfo&, float times) { return sum * times; }
+    static INLINE vf finish(vf sum, vf, const RunInfo&, float times) { return sum * times; }
 };
 
 struct Float32 : FloatFormat {
@@ -123,8 +123,8 @@ struct Int8 : IntFormat {
     static INLINE vi weights(const char* at, int) { return load<vi>(at); }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<false>(sum, w, x); }
     static INLINE vi start(const RunInfo& run) { return BIAS ? splat(run.offset) : vi{}; }
-    static INLINE vf finish(vi sum, const vf* trailer, const RunInfo& run, float times) {
-        return to_float(sum) * (trailer[0] * times * run.scale);
+    static INLINE vf finish(vi sum, vf scales, const RunInfo& run, float times) {
+        return to_float(sum) * (scales * times * run.scale);
     }
     static INLINE vf get(const char* at, int input, vf scales) {
         return to_float(vi((load<vu>(at) ^ BIAS * 0x01010101u) << (24 - 8 * input)) >> 24) * scales;
@@ -140,29 +140,10 @@ struct Int4 : IntFormat {
     }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<true>(sum, w, x); }
     static INLINE vi start(const RunInfo&) { return vi{}; }
-    static INLINE vf finish(vi sum, const vf* trailer, const RunInfo& run, float times) {
-        const vf floor = vf(vu(trailer[0]) & 0xffff0000u) * run.sum;
-        return fma(to_float(sum), vf(vu(trailer[0]) << 16) * run.scale, floor) * times;
+    static INLINE vf finish(vi sum, vf scales, const RunInfo& run, float times) {
+        const vf floor = vf(vu(scales) & 0xffff0000u) * run.sum;
+        return fma(to_float(sum), vf(vu(scales) << 16) * run.scale, floor) * times;
     }
-};
-
-// fp32 for processors whose adders would idle beside their multipliers. Winograd's identity
-//     x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
-// takes two inputs with one multiplication, since the last two terms are summed beforehand, once
-// for a row and once for a column. The first two of every four inputs are such a pair.
-// Adding x to w is accurate only if they are alike in size, so each run of both is divided by a
-// power of two near its largest value. The trailer holds that, then the sum of w0 w1.
-struct Paired : Float32 {
-    static constexpr int TRAILER = 2, GROUP = 4;
-    static constexpr int ROWS = 5;  // a pair keeps twice the weights in registers
-    static constexpr Format READS = PAIRED;
-    static INLINE vf start(const RunInfo& run) { return splat(-run.sum); }
-    static INLINE vf finish(vf sum, const vf* trailer, const RunInfo& run, float times) {
-        return (sum - trailer[1]) * (trailer[0] * times * run.scale);
-    }
-    static INLINE vf get(const char* at, int, vf scales) { return load(at) * scales; }
-    static INLINE vf scale_of(vi size_bits) { return vf(size_bits & 0x7f800000); }
-    static INLINE vf inverse_of(vf scale) { return 1.f / larger(scale, splat(0x1p-126f)); }
 };
 
 template <class Body> INLINE void with_float_format(int format, Body body) {
@@ -175,8 +156,6 @@ template <class Body> INLINE void with_format(int format, Body body) {
     with_float_format(format, body);
     if (format == I8) body(Int8{});
     if (format == I4) body(Int4{});
-    if constexpr (ZEN5)
-        if (format == PAIRED) body(Paired{});
 }
 
 // Calls body(Constant<count>) for a count from 1 to MOST.
@@ -190,24 +169,7 @@ template <int MOST, class Body> INLINE void with_count(int count, Body body) {
 template <class F, int ROWS, int VECTORS, int STEPS, class Locate>
 INLINE void multiply_add(typename F::Sum (&sums)[ROWS][VECTORS], const char* rows, int64_t stride,
                          Constant<STEPS>, Locate weights_at) {
-    constexpr bool PAIR = F::READS == PAIRED;
-    if constexpr (PAIR) {
-        static_assert(STEPS == F::GROUP);
-        vf first[VECTORS], second[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            first[v] = load(weights_at(0, v)), second[v] = load(weights_at(1, v));
-            // Otherwise GCC loads them again for each row.
-            asm("" : "+" VECTOR_REGISTER(first[v]), "+" VECTOR_REGISTER(second[v]));
-        }
-        UNROLL for (int r = 0; r < ROWS; r++) {
-            const vf x0 = splat(load<float>(rows + r * stride)),
-                     x1 = splat(load<float>(rows + r * stride + 4));
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
-                F::add(sums[r][v], vi(x0 + second[v]), vi(x1 + first[v]));
-        }
-        rows += 8;
-    }
-    UNROLL for (int step = PAIR ? 2 : 0; step < STEPS; step++)
+    UNROLL for (int step = 0; step < STEPS; step++)
         UNROLL for (int part = 0; part < F::PARTS; part++, rows += 4) {
         vi weights[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = F::weights(weights_at(step, v), part);

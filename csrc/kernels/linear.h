@@ -56,9 +56,9 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
             each([&](auto sum, int, int, int at) LAMBDA { store(paused + at, sum); });
             break;
         }
-        vf trailers[NV][2];
-        UNROLL for (int v = 0; v < NV; v++) UNROLL for (int i = 0; i < F::TRAILER; i++)
-            trailers[v][i] = load(weights + (i * NV + v) * 4 * W);
+        vf trailers[NV];
+        UNROLL for (int v = 0; v < NV; v++) trailers[v] =
+            F::TRAILER ? load(weights + v * 4 * W) : vf{};
         each([&](auto sum, int r, int v, int at) LAMBDA {
             if constexpr (EXACT) {
                 const vf whole = nearest(F::finish(sum, trailers[v], info(r), EXACT_SCALE));
@@ -175,8 +175,7 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
     const Matrix& matrix = op.matrix;
     const Panels<F> panels(matrix);
     // A task makes a strip of columns: whole runs, if they are to be scaled.
-    const int strip = is_scaled(op.out.format) ? max(NR, op.out.run) : NR,
-              halves = matrix.gated ? 2 : 1;
+    const int strip = op.out.format == I8 ? max(NR, op.out.run) : NR, halves = matrix.gated ? 2 : 1;
     const int strips = ceil_div(matrix.outputs, strip), threads = pool_threads(pool);
     const int64_t fitting = min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_BYTES / op.in.stride));
     const int blocks =

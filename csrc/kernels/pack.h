@@ -129,18 +129,6 @@ template <class F> INLINE void write_run(F, char* to, int steps, const vf* weigh
         UNROLL for (int i = 0; i < F::INPUTS; i++) F::put(to + step * 4 * NR, i, *weights++);
 }
 
-INLINE void write_run(Paired, char* to, int steps, const vf* weights, const float*) {
-    vi most{};
-    for (int i = 0; i < steps; i++) most = max(most, size_bits(weights[i]));
-    const vf scale = Paired::scale_of(most), inverse = Paired::inverse_of(scale);
-    vf products{};
-    for (int i = 0; i < steps; i++) store(to + i * 4 * NR, weights[i] * inverse);
-    for (int i = 0; i < steps; i += Paired::GROUP)
-        products = fma(weights[i] * inverse, weights[i + 1] * inverse, products);
-    store(to + steps * 4 * NR, scale);
-    store(to + (steps + 1) * 4 * NR, products);
-}
-
 // With `stored_scales` the weights are int8 levels already.
 INLINE void write_run(Int8, char* to, int steps, const vf* weights, const float* stored_scales) {
     vi most{};

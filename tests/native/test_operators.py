@@ -104,9 +104,9 @@ def test_a_row_may_read_pages_that_a_distant_sequence_fills_in_the_same_step(nam
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize("seed", range(3))
-def test_fp32_stays_accurate_when_weights_and_activations_differ_in_size(isa, seed):
-    """Paired products add one to the other."""
+@pytest.mark.parametrize(("seed", "outlier"), [(0, 1), (1, 1e4), (2, 1e6), (3, 1e-6)])
+def test_fp32_stays_accurate_when_weights_and_activations_differ_in_size(isa, seed, outlier):
+    """One channel of each norm is `outlier` times larger, and its weights as much smaller."""
     config, generator = CONFIGS["wide"], torch.Generator().manual_seed(seed)
     tensors = weights(config)
     expected = run(program(config, TorchBackend(), tensors=tensors), 20)
@@ -117,6 +117,12 @@ def test_fp32_stays_accurate_when_weights_and_activations_differ_in_size(isa, se
     # None of these changes the function, but for the size of each logit.
     gain, sizes = powers(1, 30) * powers(config.hidden_size, 2), powers(config.vocab_size, 30)
     sizes[0] = 0
+    gain[7] *= outlier
+    for name, tensor in tensors.items():
+        if name.startswith("layers.") and name.endswith("norm.weight"):
+            tensor[7] *= outlier
+        elif name.startswith("layers.") and tensor.shape[1:] == (config.hidden_size,):
+            tensor[:, 7] /= outlier
     tensors["final_norm.weight"] *= gain
     tensors["head.weight"] *= sizes[:, None] / gain
     found = run(native(config, "fp32", isa, tensors=tensors), 20)

@@ -22,13 +22,12 @@ FORMATS = {
     torch.bfloat16: Format.BF16,
     torch.int8: Format.I8,
 }
-INT8_RUN = 128
 # Inputs that share a scale, unless a row-parallel layer's chunks decide. Long runs are faster, and
 # rotation is what lets int8 afford them.
-_LONGEST_RUN = {Format.I8: INT8_RUN, Format.PAIRED: 256}
+INT8_RUN = 128
 _ROTATED_RUN = 1024
 # The closer a draft is to the real weights in size, the more its scales' bytes count.
-_DRAFT_RUN = {Format.F32: 32, Format.PAIRED: 32, Format.F16: 64, Format.BF16: 64, Format.I8: 128}
+_DRAFT_RUN = {Format.F32: 32, Format.F16: 64, Format.BF16: 64, Format.I8: 128}
 _SLACK = 128  # floats that a kernel may read past the end of a vector
 
 
@@ -72,8 +71,6 @@ class Packed:
 
 class Packer:
     def __init__(self, engine: Engine, kind: Format) -> None:
-        if kind == Format.F32 and engine.kernels.paired:
-            kind = Format.PAIRED
         self._engine, self._format, self._arena = engine, kind, Arena()
         self.rounds = kind == Format.I8  # the weights lose enough that the head needs a centre
         self.float_head: Weight | None = None  # kept until then
@@ -84,7 +81,7 @@ class Packer:
         self.rounds |= self._format == Format.BF16 and parts[0].values.dtype == torch.float32
         rotated = int8 and any(part.scale is None for part in parts)  # stored levels stay
         shape = outputs, parts[0].values.shape[1]
-        longest = _ROTATED_RUN if rotated else _LONGEST_RUN.get(self._format, shape[1])
+        longest = _ROTATED_RUN if rotated else INT8_RUN if int8 else shape[1]
         run = chunk or round_up(max(min(longest, shape[1]), 1), abi.PAD)
         packed = self._allocate(
             abi.Matrix(None, self._format, *shape, run, chunk > 0, gated, rotated)

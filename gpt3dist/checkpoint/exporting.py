@@ -60,6 +60,7 @@ def export(
                 tokenizer.save(folder)
             write_json(folder / "generation_config.json", generation_config(checkpoint))
             target.save(folder)
+            checkpoint.files.check()
     except OSError as error:
         raise CheckpointError(f"cannot write {out}: {error.strerror or error}") from error
 
@@ -75,6 +76,7 @@ def state_dict(
         id(tensor): lazy.whole(tensor).detach().clone(memory_format=torch.contiguous_format)
         for tensor in ranks[rank].values()
     }
+    checkpoint.files.check()
     return {name: copies[id(tensor)] for name, tensor in ranks[rank].items()}
 
 

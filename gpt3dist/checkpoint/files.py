@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpt3dist.checkpoint.lazy import Index, Lazy, extent, temporary
+from gpt3dist.checkpoint.versions import HeldFile, hold, missing, note
 from gpt3dist.errors import CheckpointError
 
 
@@ -19,8 +20,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     require_bytes(path, 0)
+    note(path)
     try:
         content = json.loads(path.read_bytes())
+    except RecursionError:
+        raise CheckpointError(f"{path} is nested too deeply to be a settings file") from None
     except ValueError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -32,17 +36,17 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def require_bytes(path: Path, needed: int) -> None:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing; copy or download the checkpoint again")
-    if (size := path.stat().st_size) < needed:
+def require_bytes(path: Path | HeldFile, needed: int) -> None:
+    if isinstance(path, Path) and not path.is_file():
+        raise missing(path)
+    if (size := path.stat().st_size if isinstance(path, Path) else path.size) < needed:
         raise CheckpointError(
             f"{path} is truncated: it has {size:,} bytes and needs {needed:,}; "
             "copy or download it again"
         )
 
 
-def damaged(path: Path, cause: object) -> CheckpointError:
+def damaged(path: Path | HeldFile, cause: object) -> CheckpointError:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
             return CheckpointError(f"{path} is only a Git LFS pointer; run `git lfs pull`")
@@ -74,18 +78,23 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def mapped(
-    path: Path, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+    path: Path | HeldFile,
+    offset: int,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
 ) -> Lazy:
     """Each read maps only its own bytes, so they leave the process when the view is dropped."""
+    file = hold(path)
 
     def read(index: Index) -> Tensor:
         skipped = sum(part.start * stride for part, stride in zip(index, strides, strict=True))
         first, count = offset + skipped * dtype.itemsize, reach(extent(index), strides)
         lead = first % mmap.ALLOCATIONGRANULARITY
         length = lead + count * dtype.itemsize
-        require_bytes(path, first - lead + length)
-        with path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=first - lead)
+        require_bytes(file, first - lead + length)
+        with file.descriptor() as descriptor:
+            pages = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=first - lead)
         raw = torch.frombuffer(pages, dtype=torch.uint8)[lead:]
         if lead % dtype.itemsize == 0:
             return raw.view(dtype).as_strided(extent(index), tuple(strides))

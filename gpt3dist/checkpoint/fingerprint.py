@@ -86,6 +86,7 @@ def fingerprint(checkpoint: "Checkpoint", abandoned: threading.Event | None) -> 
             if abandoned and abandoned.is_set():
                 raise CancelledError
             digest.update(zlib.crc32(block.data).to_bytes(4))
+    checkpoint.files.check()
     if tokenizer := checkpoint.load_tokenizer():
         digest.update(b"".join(_tokenizer_files(tokenizer)))
     return digest.hexdigest()

@@ -4,12 +4,10 @@ import dataclasses
 import re
 from pathlib import Path
 
-import torch
-
 from gpt3dist.checkpoint.files import inside, read_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
 from gpt3dist.checkpoint.hf_config import config_from_hf, family_of
-from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.lazy import Stored, equal
 from gpt3dist.checkpoint.naming import Naming
 from gpt3dist.checkpoint.quantized import check_scheme, pop_scales
 from gpt3dist.checkpoint.record import Checkpoint
@@ -82,9 +80,7 @@ def _drop_tied_head(stored: dict[str, Stored], naming: Naming) -> bool:
     head, words = (f"{naming.modules[name]}.weight" for name in ("head", "word_embeddings"))
     if head not in stored:
         return True
-    embedding = stored.setdefault(words, stored[head])
-    for rows in (slice(0, 4), slice(-4, None)):
-        if not torch.equal(stored[head][rows,].float(), embedding[rows,].float()):
-            return False
+    if not equal(stored[head], stored.setdefault(words, stored[head])):
+        return False
     del stored[head]
     return True

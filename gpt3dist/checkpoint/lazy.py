@@ -138,6 +138,18 @@ def row_blocks(source: Stored, elements: int = 1 << 22) -> list[Index]:
     return [(slice(first, min(first + step, rows)), *rest) for first in range(0, rows, step)]
 
 
+def equal(first: Stored, second: Stored) -> bool:
+    """Whether every value is the same. It stops reading at the first block that differs."""
+    if first is second:
+        return True
+    if tuple(first.shape) != tuple(second.shape):
+        return False
+    if first.dtype != second.dtype:
+        first, second = cast(first, torch.float32), cast(second, torch.float32)
+    blocks = row_blocks(first, 1 << 20)
+    return all(np.array_equal(bits(first[block]), bits(second[block])) for block in blocks)
+
+
 def bits(tensor: Tensor) -> np.ndarray:
     """As integers of the same size, since NumPy has no bfloat16. On the CPU it is a view."""
     return tensor.detach().cpu().view(_INTEGERS[tensor.itemsize]).numpy()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from gpt3dist.checkpoint.modelscope import read_modelscope
 from gpt3dist.checkpoint.presets import read_preset
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX
+from gpt3dist.checkpoint.versions import one_version
 from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import Tokenizer, has_tokenizer, load_tokenizer
@@ -29,14 +30,19 @@ def open_checkpoint(
     model: StrPath, *, tokenizer: StrPath | Tokenizer | None = None, lora: StrPath | None = None
 ) -> Checkpoint:
     """Checks a model's names, shapes and file lengths. Weights are read only when indexed."""
-    location = resolve(model)
+    with one_version() as files:
+        checkpoint = _open(resolve(model), tokenizer, lora)
+    return dataclasses.replace(checkpoint, files=files)
+
+
+def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | None) -> Checkpoint:
     with _blaming(location):
         checkpoint = _read(location)
         epsilon = checkpoint.config.norm_epsilon
         if not isinstance(epsilon, int | float) or not 0 <= epsilon < 1:
             raise ValueError(f"norm_epsilon must be a small number, not {epsilon!r}")
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-            tokenizer = load_tokenizer(resolve_tokenizer(tokenizer), checkpoint.tokenizer_kind)
+            tokenizer = _loader(resolve_tokenizer(tokenizer), checkpoint)()
         if checkpoint.padded_from is not None:
             checkpoint = _without_padding(checkpoint, tokenizer)
     if lora is not None:
@@ -103,10 +109,15 @@ def _without_padding(checkpoint: Checkpoint, supplied: Tokenizer | None) -> Chec
     return _with_tokenizer(checkpoint, tokenizer) if tokenizer and not supplied else checkpoint
 
 
+def _loader(path: StrPath, checkpoint: Checkpoint) -> Callable[[], Tokenizer]:
+    kind, options = checkpoint.tokenizer_kind, checkpoint.tokenizer_options
+    return functools.partial(load_tokenizer, path, kind, **options)
+
+
 def _with_tokenizer_in(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
     if not has_tokenizer(folder):
         return checkpoint
-    loader = functools.partial(load_tokenizer, folder, checkpoint.tokenizer_kind)
+    loader = _loader(folder, checkpoint)
     return grown(dataclasses.replace(checkpoint, tokenizer=loader), ids_with_added_tokens(folder))
 
 

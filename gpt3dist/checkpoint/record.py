@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt3dist.checkpoint.fingerprint import fingerprint, further_settings
 from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.versions import Files
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.text import Tokenizer
 
@@ -25,12 +26,14 @@ class Checkpoint:
     generation: dict[str, Any] = field(default_factory=dict)
     tokenizer: Tokenizer | Callable[[], Tokenizer] | None = None  # or what loads it
     tokenizer_kind: str | None = None  # how to read a tokenizer that the user supplies
+    tokenizer_options: Mapping[str, Any] = field(default_factory=dict)  # for `load_tokenizer`
     padded_from: int | None = None  # a reader's note that later rows are padding unless tokenized
     family: str | None = None  # the Hugging Face model_type, if it came with one
     adapted: bool = False  # an adapter is merged into the tensors
     # What stored jobs hashed for a config field, `eos_ids`, `bos_id` or `generation`, where the
     # reader gives the same files another value.
     fingerprinted: Mapping[str, Any] = field(default_factory=dict)
+    files: Files = field(default_factory=Files)  # the versions that were opened
 
     def load_tokenizer(self) -> Tokenizer | None:
         return self._tokenizer

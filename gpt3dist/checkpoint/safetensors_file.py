@@ -4,11 +4,13 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from gpt3dist.checkpoint.files import damaged, dense_strides, mapped, require_bytes
 from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.versions import HeldFile, hold
 from gpt3dist.checkpoint.writing import fill
 from gpt3dist.errors import CheckpointError
 
@@ -27,32 +29,71 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _LONGEST_HEADER = 100_000_000  # the format's own limit
+_MOST_DIMENSIONS = 32
 
 
 def read_safetensors(path: Path) -> dict[str, Stored]:
-    require_bytes(path, 8)
-    tensors: dict[str, Stored] = {}
+    file = hold(path)
+    require_bytes(file, 8)
     try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
             if length > _LONGEST_HEADER:
                 raise ValueError("it has no safetensors header")
-            header = json.loads(file.read(length))
+            text = stream.read(min(length, file.size))
+        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        if not isinstance(header, dict):
+            raise ValueError("its header is not a JSON object")
         header.pop("__metadata__", None)
+        entries = sorted((_entry(file, *item) for item in header.items()), key=lambda e: e[:2])
         end = 0
-        for name, entry in header.items():
-            (first, last), shape = entry["data_offsets"], entry["shape"]
-            dtype = _DTYPES[entry["dtype"]]
-            if min(first, *shape, 0) < 0 or last - first != math.prod(shape) * dtype.itemsize:
-                raise ValueError(f"the bytes of {name} do not match its shape")
-            tensors[name] = mapped(path, 8 + length + first, dtype, shape, dense_strides(shape))
-            end = max(end, last)
-    except KeyError as error:
-        raise CheckpointError(f"{path} has an unsupported entry or number type: {error}") from error
-    except (ValueError, TypeError, AttributeError) as error:
-        raise damaged(path, error) from error
-    require_bytes(path, 8 + length + end)
-    return tensors
+        for entry in entries:  # the format allows neither overlaps nor holes
+            if entry.first != end:
+                raise ValueError(f"{entry.name} does not start where the tensor before it ends")
+            end = entry.last
+    except CheckpointError:
+        raise
+    except RecursionError:
+        raise damaged(file, "its header is nested too deeply") from None
+    except ValueError as error:
+        raise damaged(file, error) from error
+    require_bytes(file, 8 + length + end)
+    if extra := file.size - (8 + length + end):
+        raise damaged(file, f"{extra:,} bytes belong to no tensor")
+    return {
+        name: mapped(file, 8 + length + first, dtype, shape, dense_strides(shape))
+        for first, _, name, dtype, shape in entries
+    }
+
+
+class _Entry(NamedTuple):
+    first: int  # bytes from the end of the header
+    last: int
+    name: str
+    dtype: torch.dtype
+    shape: list[int]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        raise ValueError("its header repeats a name")
+    return content
+
+
+def _entry(file: HeldFile, name: str, entry: Any) -> _Entry:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [first, last]}:
+            sizes = [first, last, *shape]
+        case _:
+            raise ValueError(f"{name} lacks a dtype, a shape or two offsets")
+    if len(shape) > _MOST_DIMENSIONS or any(type(n) is not int or n < 0 for n in sizes):
+        raise ValueError(f"{name} has an impossible shape or offset")
+    if code not in _DTYPES:
+        raise CheckpointError(f"{name} in {file} has the unsupported number type {code!r}")
+    too_large = math.prod(filter(None, shape)) >= 1 << 60  # even an empty tensor has strides
+    if too_large or last - first != math.prod(shape) * _DTYPES[code].itemsize:
+        raise ValueError(f"the bytes of {name} do not match its shape")
+    return _Entry(first, last, name, _DTYPES[code], shape)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Stored]) -> None:

@@ -1,6 +1,8 @@
 """Setting up a rank in this process, together with the others of its crew."""
 
+import dataclasses
 import gc
+import logging
 import os
 import threading
 import weakref
@@ -9,6 +11,7 @@ from functools import partial
 import torch
 
 from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.model.config import GPT3Config
 from gpt3dist.runtime.crew import Crew
 from gpt3dist.runtime.links import Links, connect
 from gpt3dist.runtime.numa import cpus_of, pinned
@@ -18,12 +21,14 @@ from gpt3dist.runtime.rank import Rank
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.sizing import plan_capacity
 
+log = logging.getLogger("gpt3dist")
+
 
 class Member:
     @torch.inference_mode(False)  # or the engine's thread could not write to its own tensors
     def __init__(self, settings: Settings, checkpoint: Checkpoint, crew: Crew) -> None:
         config, seat = checkpoint.config, crew.seat
-        self.settings = settings = settle(settings, config, len(seat.neighbours))
+        self.settings = settings = _settle_together(settings, config, crew)
         self.shard = shard_of(settings, config, seat.number)
         self.cpus = cpus_of(settings, seat)
         device, spin = device_of(settings, seat.place), may_spin(settings, len(seat.neighbours))
@@ -59,6 +64,37 @@ class Member:
         del self.rank
         if model():  # held by a cycle, such as an error's traceback
             gc.collect()
+
+
+def _settle_together(asked: Settings, config: GPT3Config, crew: Crew) -> Settings:
+    """`auto` keeps Triton only if it passes on every host, whose first rank tests for the rest."""
+    seat = crew.seat
+    settings = settle(asked, config, len(seat.neighbours))
+    on_trial, failure = asked.backend == "auto" and settings.backend == "triton", None
+    if on_trial and seat.place == 0:
+        from gpt3dist.runtime.self_test import triton_failure
+
+        placed = [
+            (shard_of(settings, config, number), device_of(settings, place))
+            for place, number in enumerate(seat.neighbours)
+        ]
+        failure = triton_failure(settings, placed)
+    failures = _gather(crew, failure)
+    if on_trial and any(failures):
+        rank = next(rank for rank, failure in enumerate(failures) if failure)
+        where = f"on rank {rank}, " if len(failures) > 1 else ""
+        log.warning(
+            "gpt3dist is on the slower torch back end instead of Triton: %s%s",
+            where,
+            failures[rank],
+        )
+        return dataclasses.replace(settings, backend="torch")
+    return settings
+
+
+def _gather(crew: Crew, failure: str | None) -> list[str | None]:
+    hub = getattr(crew, "hub", None)
+    return hub.gather(failure) if hub else [failure]
 
 
 def _abort(links: Links, error: Exception) -> None:

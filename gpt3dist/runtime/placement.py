@@ -20,7 +20,10 @@ _HOW_TO_BUILD = "install a C++ compiler (g++ 11 or newer) and install gpt3dist a
 
 
 def settle(settings: Settings, config: GPT3Config, local_ranks: int) -> Settings:
-    """The same settings with nothing left open. `local_ranks` share this host."""
+    """The same settings with nothing left open. `local_ranks` share this host.
+
+    A Triton back end that `auto` chose has yet to pass its self-test; see `Member`.
+    """
     if settings.pp > config.num_layers:
         raise ValueError(f"pp ({settings.pp}) cannot exceed the {config.num_layers} layers")
     device, backend = settings.device, settings.backend
@@ -31,9 +34,8 @@ def settle(settings: Settings, config: GPT3Config, local_ranks: int) -> Settings
     if backend == "native" and not is_built():
         raise ValueError(f"backend 'native' was not built; {_HOW_TO_BUILD}")
     if backend == "auto":
-        # Triton is not chosen until its kernels have passed on real hardware.
-        backend = "native" if device == "cpu" and is_built() else "torch"
-        if device == "cpu" and backend == "torch":
+        backend = "triton" if device != "cpu" else "native" if is_built() else "torch"
+        if backend == "torch":
             log.warning(
                 "gpt3dist is on the slow torch back end, because its native kernels were not "
                 "built; %s",

@@ -1,0 +1,228 @@
+"""The self-test's child process: one shard with random weights, on Triton and on the torch twin.
+
+Both run the same plans, and their logits must agree to a tolerance. Selection is judged on
+Triton's own logits, so rounding in the model cannot change the expected tokens.
+"""
+
+import json
+import os
+import pickle
+import re
+import signal
+import zlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt3dist.generation.runner import Capacity
+from gpt3dist.model.layout import Shard, canonical_tensors
+from gpt3dist.ops.interface import Backend
+from gpt3dist.ops.plan import PAGE_TOKENS, Plan, pages_for, relayed
+from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.reference.selection import TorchLogits
+from gpt3dist.ops.selection import NEUTRAL_RULE, Heirs, Rules
+from gpt3dist.runtime.links import Links
+from gpt3dist.runtime.placement import make_backend
+from gpt3dist.runtime.rank import Rank
+from gpt3dist.runtime.self_test import LONGEST_PROMPT, Verdict
+from gpt3dist.runtime.settings import Settings
+
+# The root-mean-square error that a row of logits may have, relative to its own size. Rounding
+# stays under a third of this; no single logit may be off by more than _OUTLIER times as much.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.1}
+_OUTLIER = 5
+_LOGPROB_TOLERANCE = 1e-3
+_GPU_BEAMS, _INTERPRETER_BEAMS = 40, 3  # 40 rows are past the small-batch matmul kernels
+_KERNEL_FAULTS = re.compile("illegal|misaligned address|device-side assert|launch failure")
+
+# One sequence's part of a step: its first position, its number of rows, and its page table.
+Chunk = tuple[int, int, list[int]]
+
+
+class Mismatch(Exception):
+    """The back end ran, and gave a wrong result."""
+
+
+def main(case: int, report: int, seconds: int) -> NoReturn:
+    signal.alarm(seconds)  # ends a hung test whose parent has died
+    with open(case, "rb") as file:
+        settings, shard, device = pickle.load(file)
+    os.write(report, json.dumps(judge(settings, shard, device)).encode())
+    os._exit(0)  # freeing graphs and a faulted context could hang
+
+
+def judge(settings: Settings, shard: Shard, device: torch.device) -> Verdict:
+    try:
+        Comparison(make_backend(settings, device, spin=False), shard).run()
+    except Mismatch as mismatch:
+        return Verdict(str(mismatch), repeatable=True)
+    except Exception as error:
+        text = " ".join(f"{type(error).__name__}: {error}".split())
+        shown = text if len(text) < 600 else f"{text[:300]} ... {text[-300:]}"
+        return Verdict(shown, repeatable=bool(_KERNEL_FAULTS.search(text)))
+    return Verdict(None, repeatable=True)
+
+
+class LoneRank:
+    """One rank of a tensor-parallel group whose others add nothing and have constant logits."""
+
+    capturable = True
+
+    def __init__(self, shard: Shard, device: torch.device) -> None:
+        self.rank, self.size = shard.rank, shard.tp
+        self._others = _noise(shard.config.vocab_size, device)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        pass
+
+    def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
+        whole = self._others.repeat(len(tensor), 1)
+        whole.narrow(dim, sum(sizes[: self.rank]), sizes[self.rank]).copy_(tensor)
+        return whole
+
+
+class Comparison:
+    """Every shape of step runs more than once, so that its graph is replayed on new inputs."""
+
+    def __init__(self, ops: Backend, shard: Shard) -> None:
+        self._random, self._vocabulary = np.random.default_rng(0), shard.config.vocab_size
+        self._tolerance = _TOLERANCES[ops.quantize or str(ops.dtype).removeprefix("torch.")]
+        self._beams = _GPU_BEAMS if ops.device.type == "cuda" else _INTERPRETER_BEAMS
+        capacity = Capacity(pages=160, page_bytes=0, batch=64, prefill=512)
+        self._free_pages = self._random.permutation(capacity.pages).tolist()
+        tensors, links = _random_tensors(shard, ops), Links(LoneRank(shard, ops.device))
+        self._tested, self._twin = (
+            Rank(shard, tensors, backend, links, capacity)
+            for backend in (ops, TorchBackend(ops.dtype, ops.quantize, ops.device))
+        )
+        self._relayed = np.zeros(0, np.int32)  # what the last selection left on the device
+
+    def run(self) -> None:
+        long, short = LONGEST_PROMPT, 21
+        first, second, third = (self._pages(pages_for(n + 8)) for n in (long, short, 1))
+        self._step("a prompt", [(0, long, first), (0, short, second), (0, 1, third)])
+        for start in range(short - 6, short - 4):
+            self._step("a prompt chunk after cached tokens", [(start, 6, second)])
+        self._step("a decode step", [(long, 1, first)])
+        self._sample(self._step("a replayed decode step", [(long + 1, 1, first)]), edits=False)
+        self._step("a decode step on a relayed token", [(long + 2, 1, first)], [relayed(0)])
+        for grown in range(2):
+            ends = (long + 3, first), (short, second), (1, third)
+            batch = [(end + grown, 1, pages) for end, pages in ends]
+            self._sample(self._step("a small batch", batch), edits=bool(grown))
+        self._search(long + 5, first)
+
+    def _search(self, position: int, prompt_pages: list[int]) -> None:
+        """Beams that share the prompt's full pages, and copy their parents' last one each step."""
+        shared = prompt_pages[: position // PAGE_TOKENS]
+        parents, tokens = [prompt_pages[len(shared)]] * self._beams, None
+        for grown in range(3):
+            own = self._pages(self._beams)
+            copies = [page for pair in zip(parents, own, strict=True) for page in pair]
+            beams = [(position + grown, 1, [*shared, page]) for page in own]
+            logits = self._step("beams on shared pages", beams, tokens, copies)
+            self._select_beams(logits, own, edits=grown == 2)
+            tokens = [relayed(2 * beam) for beam in range(self._beams)]
+            parents = [relayed(2 * beam + 1) for beam in range(self._beams)]
+
+    def _step(
+        self,
+        name: str,
+        chunks: list[Chunk],
+        tokens: list[int] | None = None,
+        copies: Sequence[int] = (),
+    ) -> Any:
+        """Compares the logits of each chunk's last row, and returns the tested back end's."""
+        positions: list[int] = []
+        tables, pages, outputs = [], list[int](), []
+        for start, rows, table in chunks:
+            positions += range(start, start + rows)
+            tables += [len(pages)] * rows
+            pages += table
+            outputs.append(len(positions) - 1)
+        tokens = tokens or self._random.integers(self._vocabulary, size=len(positions)).tolist()
+        message = Plan.build(tokens, positions, tables, outputs, pages, copies).data
+        resolved = message.copy()  # the twin relays nothing
+        resolved[message < 0] = self._relayed[~message[message < 0]]
+        logits: Any = self._tested.obey(message)
+        twin: Any = self._twin.obey(resolved)
+        expected = twin.values.cpu()
+        errors = (logits.values.cpu() - expected) / expected.square().mean(1, True).sqrt()
+        error = torch.maximum(errors.square().mean(1).sqrt(), errors.abs().amax(1) / _OUTLIER).max()
+        if not error <= self._tolerance:
+            raise Mismatch(
+                f"the logits of {name} differ from the torch back end's by {error:.2g} of their "
+                f"size, and the limit is {self._tolerance}"
+            )
+        return logits
+
+    def _sample(self, logits: Any, edits: bool) -> None:
+        rules = self._rules(np.arange(6) % len(logits.values), edits)
+        rules.records["temperature"] = 0.8, 0, 1, 0.3, 0.7, 1.2
+        rules.records["top_p"] = 0.9, 1, 1, 0.5, 0.8, 1
+        rules.records["top_k"] = 0, 0, 0, 0, 40, 0
+        rules.records["min_p"] = 0, 0, 0, 0, 0, 0.2
+        tokens, logprobs = logits.queue_sample(rules)()
+        expected, expected_logprobs = TorchLogits(logits.values.cpu()).sample(rules)
+        if tokens.tolist() != expected.tolist():
+            raise Mismatch(f"sampling gave the tokens {tokens.tolist()}, not {expected.tolist()}")
+        _check_close("sampled tokens' log-probabilities", logprobs, expected_logprobs)
+        self._relayed = tokens
+
+    def _select_beams(self, logits: Any, pages: list[int], edits: bool) -> None:
+        """Rounding may swap near ties, so candidates are compared by their scores."""
+        beams, twin = len(pages), TorchLogits(logits.values.cpu())
+        rules, sizes = self._rules(np.arange(beams), edits), np.array([beams], np.int32)
+        survivors = Heirs(0, beams, np.zeros(0, np.int32), np.array(pages, np.int32)[:, None])
+        found = logits.queue_best(rules, sizes, 2 * sizes, [survivors])()
+        _check_close("beam scores", found.scores, twin.best(rules, sizes, 2 * sizes).scores)
+        _check_close("beams' tokens", found.logprobs, twin.logprobs(found.rules, found.tokens))
+        if not edits:
+            sums = rules.records["score"][found.rules] + found.logprobs
+            _check_close("beams' parents", found.scores, sums)
+        self._relayed = np.stack([found.tokens, survivors.pages[found.rules, 0]], 1)[:beams].ravel()
+
+    def _rules(self, rows: np.ndarray, edits: bool) -> Rules:
+        records, random = np.repeat(NEUTRAL_RULE, len(rows)), self._random
+        records["row"], records["score"] = rows, -random.random(len(rows))
+        records["key"] = random.integers(2**64, size=len(rows), dtype=np.uint64)
+        if not edits:
+            return Rules(records)
+        # Enough ids are penalized, banned or masked that ignoring any of them changes the tokens.
+        count = self._vocabulary // 4
+        records["penalty"], records["mask"][::2] = 1.5, 0
+        records["seen"], records["banned"] = (0, count), (count, 2 * count)
+        ids = random.integers(self._vocabulary, size=2 * count, dtype=np.int32)
+        masks = random.integers(-(2**31), 2**31, (1, -(-self._vocabulary // 32)), np.int32)
+        return Rules(records, ids, masks)
+
+    def _pages(self, count: int) -> list[int]:
+        return [self._free_pages.pop() for _ in range(count)]
+
+
+def _check_close(name: str, found: np.ndarray, expected: np.ndarray) -> None:
+    if not np.allclose(found, expected, rtol=0, atol=_LOGPROB_TOLERANCE):
+        raise Mismatch(f"the {name} differ from the torch back end's")
+
+
+def _noise(count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(1).standard_normal(count, np.float32)).to(device)
+
+
+def _random_tensors(shard: Shard, ops: Backend) -> dict[str, Tensor]:
+    """Each is a view of a short run of noise, with rows that start a few values apart.
+
+    Every matmul keeps its input's size, so an error anywhere shows in the logits.
+    """
+    tensors, specs, row_step, starts = {}, canonical_tensors(shard.config), 7, 1 << 19
+    longest = max(max(spec.shape) for spec in specs.values())
+    noise = _noise(starts + (row_step + 1) * longest, ops.device)
+    for name, (_, shape) in specs.items():
+        scale = shape[-1] ** -0.5 if len(shape) > 1 else 0.1
+        values = (noise * scale + float(name.endswith("norm.weight"))).to(ops.dtype)
+        strides = (row_step, 1)[-len(shape) :]
+        tensors[name] = values.as_strided(shape, strides, zlib.crc32(name.encode()) % starts)
+    return tensors

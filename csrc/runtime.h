@@ -50,6 +50,7 @@ struct Tiling {
 struct Step {
     int32_t rows, output_count, copy_count;
     const int32_t *tokens, *positions, *tables, *outputs, *copies, *pages;
+    const int32_t* rope_rows;  // each row's entry in the RoPE table
 };
 
 struct Kernels {

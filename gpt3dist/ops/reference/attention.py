@@ -1,21 +1,19 @@
-"""RoPE and attention over paged KV memory, one sequence at a time."""
+"""RoPE, and attention over paged KV memory through torch's fused kernel."""
 
-from itertools import pairwise
-
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpt3dist.ops.interface import Attention, Rotation
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
-from gpt3dist.ops.reference.fused import normalize, scale_mask_softmax
+from gpt3dist.ops.reference.fused import normalize
+from gpt3dist.ops.reference.tiling import Tiling
+from gpt3dist.ops.reference.transfer import upload
 
 
-def rotate(x: Tensor, positions: Tensor, rotation: Rotation | None) -> Tensor:
+def rotate(x: Tensor, rope_rows: Tensor, rotation: Rotation) -> Tensor:
     """x is [rows, heads, head size]."""
-    if rotation is None:
-        return x
-    cos, sin = rotation.table[positions, :, None].unbind(1)  # [rows, 1, pairs]
+    cos, sin = rotation.table[rope_rows, :, None].unbind(1)  # [rows, 1, pairs]
     pairs = cos.shape[-1]
     turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
     axis, shape = (-1, (pairs, 2)) if rotation.interleaved else (-2, (2, pairs))
@@ -24,12 +22,13 @@ def rotate(x: Tensor, positions: Tensor, rotation: Rotation | None) -> Tensor:
     return torch.cat([turned, rest], -1)
 
 
-def split_heads(qkv: Tensor, positions: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:
+def split_heads(qkv: Tensor, rope_rows: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values as [rows, heads, head size], normed and rotated."""
     counts = [len(spec.kv_of_head), spec.kv_heads, spec.kv_heads]
     q, k, v = qkv.unflatten(1, (sum(counts), spec.head_size)).split(counts, dim=1)
-    q = rotate(normalize(q, spec.query_norm), positions, spec.rotation)
-    k = rotate(normalize(k, spec.key_norm), positions, spec.rotation)
+    q, k = normalize(q, spec.query_norm), normalize(k, spec.key_norm)
+    if spec.rotation:
+        q, k = rotate(torch.cat([q, k], 1), rope_rows, spec.rotation).split(counts[:2], dim=1)
     return q, k, v
 
 
@@ -43,34 +42,39 @@ class PagedBatch:
     """A plan as tensors, with KV memory of [layers, pages, 2, heads, page tokens, head size]."""
 
     def __init__(self, plan: Plan, kv_memory: Tensor) -> None:
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.tensor(values, dtype=torch.long, device=kv_memory.device)
-
-        self.kv_memory = kv_memory
-        self.tokens, self.positions = tensor(plan.tokens), tensor(plan.positions)
-        self.outputs, self.copies = tensor(plan.outputs), tensor(plan.copies)
-        tables, positions, pages = plan.tables, plan.positions, plan.pages
-        self.row_pages = tensor(pages[tables + positions // PAGE_TOKENS])
-        self.sequences = []  # rows, length and page table
-        for start, end in pairwise([0, *np.flatnonzero(np.diff(tables)) + 1, plan.rows]):
-            last = int(positions[end - 1])
-            table = pages[tables[start] :][: last // PAGE_TOKENS + 1]
-            self.sequences.append((slice(start, end), last + 1, tensor(table)))
+        self.kv_memory, self._plan = kv_memory, plan
+        positions = plan.positions
+        written = plan.pages[plan.tables + positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        arrays = plan.tokens, positions, plan.rope_rows, plan.outputs, *written, *plan.copies.T
+        tensors = upload(arrays, kv_memory.device)
+        self.tokens, self.positions, self.rope_rows, self.outputs = tensors[:4]
+        self._row_pages, self._row_slots, self._copied_from, self._copied_to = tensors[4:]
+        self._tilings: dict[tuple[int, tuple[int, ...]], Tiling] = {}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
-        memory = self.kv_memory[spec.layer]
-        memory[self.copies[:, 1]] = memory[self.copies[:, 0]]
+        """Writes the rows' keys and values, and returns fp32 [rows, heads, head size]."""
+        if not spec.kv_of_head:
+            return q.float()
+        memory, size = self.kv_memory[spec.layer], spec.head_size
+        if len(self._copied_to):
+            memory[self._copied_to] = memory.index_select(0, self._copied_from)
         written = torch.stack([k.to(memory.dtype), v.to(memory.dtype)], 1)
-        memory[self.row_pages, :, :, self.positions % PAGE_TOKENS] = written
-        contexts = []
-        for rows, length, table in self.sequences:
-            stored = memory[table].permute(1, 2, 0, 3, 4).flatten(2, 3)  # [2, heads, tokens, size]
-            keys, values = stored[:, list(spec.kv_of_head), :length].float()
-            hidden = causal_mask(
-                self.positions[rows], torch.arange(length, device=q.device), spec.window
+        memory[self._row_pages, :, :, self._row_slots] = written
+
+        if (kind := (spec.window, spec.kv_of_head)) not in self._tilings:
+            self._tilings[kind] = Tiling(self._plan, spec, memory.device)
+        tiling, contexts = self._tilings[kind], []
+        for rows, slots, mask in tiling.tile_batches():
+            at = slots + tiling.head_offsets  # [2, tiles, KV heads, keys]
+            stored = memory.view(-1, size).index_select(0, at.view(-1))
+            keys, values = stored.view(*at.shape, size).float().unbind()
+            # The query heads of one KV head become extra rows, so its keys are gathered once.
+            shape = len(slots), -1, keys.shape[1], tiling.group_size, size
+            queries = q.index_select(0, rows).float().view(shape).transpose(1, 2)
+            context = F.scaled_dot_product_attention(
+                queries.flatten(2, 3), keys, values, mask, scale=spec.scale
             )
-            scores = q[rows].transpose(0, 1).float() @ keys.mT
             contexts.append(
-                (scale_mask_softmax(scores, hidden, spec.scale) @ values).transpose(0, 1)
+                context.reshape(queries.shape).transpose(1, 2).reshape(-1, *q.shape[1:])
             )
-        return torch.cat(contexts)
+        return torch.cat(contexts).index_select(0, tiling.unpadded)

@@ -79,7 +79,7 @@ class TorchBackend:
     def attention(
         self, batch: PagedBatch, qkv: Tensor, spec: Attention, outputs_only: bool
     ) -> Tensor:
-        context = batch.attend(*split_heads(qkv, batch.positions, spec), spec).flatten(1)
+        context = batch.attend(*split_heads(qkv, batch.rope_rows, spec), spec).flatten(1)
         return self.take_outputs(batch, context) if outputs_only else context
 
     def take_outputs(self, batch: PagedBatch, x: Tensor) -> Tensor:

@@ -21,13 +21,15 @@ class DenseBatch:
     positions: Tensor  # [rows]
     mask: Tensor  # [size or 1, 1, length, past + length]; True hides the key
     cache: Tensor | None  # [layers, size, pages, 2, heads, page tokens, head size]
+    rope_entries: Tensor | None = None  # [rows, 2, pairs], used in place of the RoPE table's
 
     def heads(self, qkv: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as [size, query heads, tokens, head size]."""
         positions = self.positions
         if spec.rotation:  # the table is no buffer, so it stays behind when the model is moved
-            table = spec.rotation.table
-            table = table[positions.to(table.device)].to(qkv.device)
+            table, entries = spec.rotation.table, self.rope_entries
+            table = table[positions.to(table.device)] if entries is None else entries
+            table = table.to(qkv.device)
             spec = replace(spec, rotation=spec.rotation._replace(table=table))
             positions = torch.arange(len(table), device=qkv.device)
         q, k, v = (

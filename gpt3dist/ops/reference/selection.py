@@ -1,16 +1,22 @@
-"""Sampling and beam selection by sorting."""
+"""Sampling and beam selection, for all the rows of a step at once."""
+
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpt3dist.ops.reference.processors import apply_processors
+from gpt3dist.ops.reference.transfer import ramps, upload
 from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Drawn, Rules
 
 _LOW = 0xFFFFFFFF
+_SAMPLED_LOGITS = 1 << 23  # at a time; the fp64 and int64 temporaries of these stay under 1 GB
+_BLOCK_IDS = 64  # beam selection first looks at the maximum of each block of this many ids
 
 
-def noise(key: int, ids: Tensor) -> Tensor:
+def noise(key: int | Tensor, ids: Tensor) -> Tensor:
     """Exponential noise from a hash of (key, id). Every back end uses this same function."""
     x = ids
     for word in (key & _LOW, key >> 32):
@@ -26,72 +32,113 @@ class TorchLogits:
         self.values = values
 
     def sample(self, rules: Rules) -> Drawn:
-        tokens = np.array([self._draw(rule, rules) for rule in rules.records], np.int32)
-        return tokens, self.logprobs(rules.records["row"], tokens.clip(0))
+        records, most = rules.records, max(1, _SAMPLED_LOGITS // self.values.shape[1])
+        parts = np.split(records, range(most, len(records), most))
+        drawn = torch.cat([self._sample(rules._replace(records=part)) for part in parts])
+        tokens = drawn.int().cpu().numpy()
+        logprobs = self.logprobs(records["row"], tokens.clip(0))
+        tokens[np.isnan(logprobs)] = NOT_FINITE
+        return tokens, logprobs
 
     def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
-        groups = np.split(rules.records, np.cumsum(sizes)[:-1])
-        found = [self._best(g, rules, int(n)) for g, n in zip(groups, counts, strict=True)]
-        return Candidates(*(np.concatenate(field) for field in zip(*found, strict=True)))
+        records, device = rules.records, self.values.device
+        firsts, group_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
+        rows, sums = upload((records["row"], records["score"]), device)
+        scores = apply_processors(self._logprobs.index_select(0, rows), rules).add_(sums[:, None])
 
-    def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
-        values = self.values[rows.tolist()]
-        picked = values.log_softmax(1)[range(len(rows)), tokens.tolist()]
-        return picked.where(values.isfinite().all(1), torch.nan).cpu().numpy()
+        # Only the few scores that reach their group's floor go to the host, to be ranked there.
+        (floors,) = upload([_score_floors(scores, firsts, counts)[group_of]], device)
+        at, ids = (scores >= floors[:, None]).nonzero().unbind(1)
+        columns = at, ids, scores[at, ids], self._logprobs[rows[at], ids]
+        rule, token, score, logprob = (column.cpu().numpy() for column in columns)
+        group = group_of[rule]
+        order = np.lexsort((-score, group))  # stable: ties stay in order of rule, then id
+        rank = ramps(np.bincount(group))
+        order, rank = order[rank < counts[group]], rank[rank < counts[group]]
 
-    def _draw(self, rule: np.void, rules: Rules) -> int:
-        row = self.values[int(rule["row"])]
-        if not row.isfinite().all():
-            return NOT_FINITE
-        row = _edit(row, rule, rules)
-        if row.max() == -torch.inf:
-            return NONE_LEFT
-        if rule["temperature"] == 0:
-            return int(row.argmax())
-        values, ids = row.double().sort(descending=True, stable=True)
-        weights = ((values - values[0]) / float(rule["temperature"])).exp()
-        if 0 < rule["top_k"] < len(row):
-            weights = weights * (values >= values[int(rule["top_k"]) - 1])
-        keep = weights >= float(rule["min_p"])
-        if rule["top_p"] < 1:
-            keep[1:] &= weights.cumsum(0)[:-1] < float(rule["top_p"]) * weights.sum()
-        return int(ids[(weights * keep / noise(int(rule["key"]), ids)).argmax()])
-
-    def _best(self, group: NDArray[np.void], rules: Rules, count: int) -> Candidates:
-        found = Candidates(
-            np.zeros(count, np.int32),
-            np.full(count, NONE_LEFT, np.int32),
-            np.full(count, -np.inf, np.float32),
-            np.full(count, -np.inf, np.float32),
-        )
-        values = self.values[group["row"].tolist()]
-        if not values.isfinite().all():
-            found.tokens[:] = NOT_FINITE
-            return found
-        logprobs = values.log_softmax(1)
-        scores = torch.cat(
-            [_edit(x, r, rules) + float(r["score"]) for x, r in zip(logprobs, group, strict=True)]
-        )
-        floor = scores.topk(min(count, len(scores))).values[-1]
-        flat = torch.nonzero((scores >= floor) & (scores > -torch.inf))[:, 0]
-        flat = flat[scores[flat].argsort(descending=True, stable=True)[:count]]
-        width = values.shape[1]
-        fields = (flat // width, flat % width, scores[flat], logprobs.flatten()[flat])
-        for target, field in zip(found, fields, strict=True):
-            target[: len(flat)] = field.cpu().numpy()
+        empty = np.full((2, counts.sum()), -np.inf, np.float32)
+        found = Candidates(*np.zeros((2, counts.sum()), np.int32), *empty)
+        broken = np.logical_or.reduceat(self._logprobs[rows, 0].isnan().cpu().numpy(), firsts)
+        found.tokens[:] = np.repeat(np.where(broken, NOT_FINITE, NONE_LEFT), counts)
+        sound = ~broken[group[order]]
+        places = (np.cumsum(counts) - counts)[group[order]] + rank
+        for target, field in zip(found, (rule - firsts[group], token, score, logprob), strict=True):
+            target[places[sound]] = field[order[sound]]
         return found
 
+    def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
+        at, ids = upload((rows, tokens), self.values.device)
+        return self._logprobs[at, ids].cpu().numpy()
 
-def _edit(row: Tensor, rule: np.void, rules: Rules) -> Tensor:
-    seen, banned, allowed = (
-        rules.ids[slice(*rule[field])].tolist() for field in ("seen", "banned", "allowed")
+    @cached_property
+    def _logprobs(self) -> Tensor:
+        """A row that is not finite is NaN throughout."""
+        finite = self.values.amax(1, True).isfinite() & self.values.amin(1, True).isfinite()
+        return self.values.log_softmax(1).add_(torch.where(finite, 0, torch.nan))
+
+    def _sample(self, rules: Rules) -> Tensor:
+        (rows,) = upload([rules.records["row"]], self.values.device)
+        logits = apply_processors(self.values.index_select(0, rows), rules)
+        greedy = not rules.records["temperature"].any()
+        tokens = logits.argmax(1) if greedy else _gumbel_max(logits, rules.records)
+        return tokens.masked_fill_(logits.amax(1) == -torch.inf, NONE_LEFT)
+
+
+def _gumbel_max(logits: Tensor, records: NDArray[np.void]) -> Tensor:
+    """For each row, the id with the largest probability / noise that its filters keep."""
+    vocabulary, greedy = logits.shape[1], records["temperature"] == 0
+    top_k = np.where(records["top_k"] > 0, np.minimum(records["top_k"], vocabulary), vocabulary)
+    arrays = (
+        np.where(greedy, np.float32(1), records["temperature"]),
+        np.where(greedy, np.float32(0), records["top_p"]),  # which keeps the first best id alone
+        records["min_p"],
+        top_k,
+        np.ascontiguousarray(records["key"]).view(np.int32),
     )
-    row, penalty = row.clone(), float(rule["penalty"])
-    row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
-    keep = np.full(len(row), not allowed)
-    keep[allowed] = True
-    keep[banned] = False
-    if rule["mask"] >= 0:
-        bits = np.unpackbits(rules.masks[rule["mask"]].view(np.uint8), bitorder="little")
-        keep &= bits[: len(row)].astype(bool)
-    return row.masked_fill(~torch.from_numpy(keep).to(row.device), -torch.inf)
+    *settings, key_words = upload(arrays, logits.device)
+    temperature, top_p, min_p, last_k = (setting[:, None] for setting in settings)
+
+    # Each filter keeps a prefix of the ids in falling order, so only its length is needed.
+    ordered = _sorted_descending(logits)
+    peak = ordered[:, :1].double()
+    weights = ordered.double().sub_(peak).div_(temperature).exp_()
+    if (top_k < vocabulary).any():
+        weights.masked_fill_(ordered < ordered.gather(1, last_k.long() - 1), 0)
+    mass = weights.cumsum(1)
+    nucleus = torch.searchsorted(mass, top_p * mass[:, -1:]) + 1
+    likely = (weights >= min_p.double().clamp_min(1e-300)).sum(1, True, dtype=torch.int32)
+    kept = torch.where(top_p < 1, nucleus.minimum(likely), likely).clamp(1, vocabulary)
+    floor = ordered.gather(1, kept - 1)
+
+    rows, ids = (logits >= floor).nonzero().unbind(1)
+    values = logits[rows, ids]
+    race = ((values - peak[rows, 0]) / temperature[rows, 0]).exp()
+    race /= noise(key_words.view(torch.int64)[rows], ids)
+    # The prefix may end among equal logits. Then the last of those, by id, are surplus.
+    ends = torch.searchsorted(rows, torch.arange(1, len(logits) + 1, device=rows.device))
+    surplus = ends.diff(prepend=ends.new_zeros(1)) - kept[:, 0]
+    tied = values == floor[rows, 0]
+    tied_so_far = tied.cumsum(0)
+    race.masked_fill_(tied & (tied_so_far[ends[rows] - 1] - tied_so_far < surplus[rows]), 0)
+
+    best = race.new_zeros(len(logits)).scatter_reduce_(0, rows, race, "amax")
+    winners = ids.masked_fill(race < best[rows], vocabulary - 1)
+    return ids.new_full(best.shape, vocabulary - 1).scatter_reduce_(0, rows, winners, "amin")
+
+
+def _sorted_descending(logits: Tensor) -> Tensor:
+    if logits.is_cpu:  # NumPy's sort is vectorized and returns no indices: many times faster
+        return torch.from_numpy(np.sort(logits.numpy())).flip(1)
+    return logits.sort(descending=True).values
+
+
+def _score_floors(scores: Tensor, firsts: np.ndarray, counts: np.ndarray) -> NDArray[np.float32]:
+    """For each group of rows, a finite score that none of its `count` best falls below."""
+    blocks = scores.shape[1] // _BLOCK_IDS
+    maxima = scores[:, : blocks * _BLOCK_IDS].unflatten(1, (blocks, _BLOCK_IDS)).amax(2)
+    groups = np.split(maxima.cpu().numpy(), firsts[1:])
+    floors = [
+        np.partition(group, -count, None)[-count] if count <= group.size > 0 else -np.inf
+        for group, count in zip(groups, counts, strict=True)
+    ]
+    return np.fmax(np.array(floors, np.float32), np.finfo(np.float32).min)

@@ -115,7 +115,7 @@ def _blocks(tensor: Stored) -> Iterator[np.ndarray]:
 def _tokenizer_files(tokenizer: Tokenizer) -> Iterator[bytes]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        tokenizer.save(folder)
+        (tokenizer.fingerprinted() if tokenizer.fingerprinted else tokenizer).save(folder)
         if (file := folder / "tokenizer.json").exists():
             description = _description(json.loads(file.read_bytes()))
             yield json.dumps(description, ensure_ascii=False, separators=(",", ":")).encode()

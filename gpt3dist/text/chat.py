@@ -1,7 +1,8 @@
 """Chat templates. They come with a checkpoint, so they run in Jinja's sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -14,29 +15,116 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text.settings import Settings
+from gpt3dist.text.tokenizer import Parts, any_of
+
+Messages = Sequence[Mapping[str, Any]]
+
+_MAX_DEPTH = 100  # of a message's fields; templates recurse through tool arguments
+_PRIVATE_USE = range(0xF0000, 0xFFFFE)
+_TAG = re.compile(r"<[^<>\s'\"]+>|\[[^\[\]\s'\"]+\]")
+_PLAIN_TURNS = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
 
 
-def render_chat(settings: Settings, messages: Sequence[Mapping[str, Any]]) -> str:
-    if settings.chat_template is None:
-        raise ValueError(
-            "chat needs a chat template, and this tokenizer has none; use a plain prompt, or put "
-            "a chat_template.jinja beside the tokenizer's files"
-        )
-    template = _compile(settings.chat_template)
+class ChatTemplate:
+    def __init__(self, settings: Settings) -> None:
+        if settings.chat_template is None:
+            raise ValueError(
+                "chat needs a chat template, and this tokenizer has none; use a plain prompt, or "
+                "put a chat_template.jinja beside the tokenizer's files"
+            )
+        self._source, self._options = settings.chat_template, settings.options
+        self._template = _compile(self._source)
+        self._variables = settings.named_tokens() | {"tools": None, "documents": None}
+
+    def render(self, messages: Messages, add_generation_prompt: bool) -> str:
+        return self._render(_plain(messages), add_generation_prompt)
+
+    def render_parts(
+        self, messages: Messages, add_generation_prompt: bool, controls: dict[int, str]
+    ) -> Parts:
+        """The rendered text, cut at the control tokens that the template itself wrote.
+
+        While it runs, each character of the messages that could begin a control token is swapped
+        for a private one. So a name is harmless even if the template assembles it, by joining
+        two fields or deleting a word. Tags that the template looks for, such as </think>, stay.
+        """
+        ids = {name: token for token, name in controls.items()}
+        plain, names = _plain(messages), _finder(frozenset(ids))
+        present = {*json.dumps(plain, ensure_ascii=False), *self._source}
+        unused = (char for char in map(chr, _PRIVATE_USE) if char not in present)
+        swaps = dict(zip(sorted({name[0] for name in ids}), unused, strict=False))
+        tags = {tag: tag for tag in _TAG.findall(self._source) if not names.search(tag)}
+        replacements = swaps | tags
+        hider = _finder(frozenset(replacements))
+        hidden = _with_texts(plain, lambda text: hider.sub(lambda m: replacements[m[0]], text))
+        text = self._render(hidden, add_generation_prompt)
+
+        back = {private: char for char, private in swaps.items()}
+        back |= {json.dumps(private)[1:-1]: json.dumps(back[private])[1:-1] for private in back}
+        shower = _finder(frozenset(back))
+        texts = [shower.sub(lambda m: back[m[0]], part) for part in names.split(text)]
+        parts: Parts = [texts[0]]
+        for name, following in zip(names.findall(text), texts[1:], strict=True):
+            parts += (ids[name], following)
+        return parts
+
+    def turn_marks(self, added: list[str]) -> list[str]:
+        """Those of the added tokens that mark a turn, whether or not they are special."""
+        if (listed := self._options.get("chat_control_tokens")) is not None:
+            return [token for token in added if token in listed]
+        try:
+            text = self.render(_PLAIN_TURNS, add_generation_prompt=False)
+        except ValueError:  # it wants other roles or fields
+            text = ""
+        if self._options.get("sanitize_control_tokens"):
+            text += self._source
+        return [token for token in added if token in text and token.strip(" \t\r\n.")]
+
+    def _render(self, messages: list[Any], add_generation_prompt: bool) -> str:
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=add_generation_prompt, **self._variables
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise ValueError(f"The chat template refused these messages: {error}") from error
+
+
+_finder = lru_cache(maxsize=32)(any_of)
+
+
+def _plain(messages: Messages) -> list[Any]:
+    """Through JSON, so that the template sees plain data and no object with methods."""
     try:
-        # Through JSON, so that the template sees plain data and no object with methods.
         plain = json.loads(json.dumps([_without_nulls(message) for message in messages]))
+    except RecursionError:
+        raise ValueError("the chat messages are nested too deeply") from None
     except (AttributeError, TypeError, ValueError):
         plain = None
     if not plain or not all(isinstance(message.get("role"), str) for message in plain):
         raise ValueError('chat messages must be a list of {"role": ..., "content": ...} objects')
-    tokens = {role: token for role, token in settings.roles.items() if token}
-    try:
-        return template.render(
-            messages=plain, add_generation_prompt=True, tools=None, documents=None, **tokens
-        )
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise ValueError(f"The chat template refused these messages: {error}") from error
+    return plain
+
+
+def _with_texts(messages: list[Any], change: Callable[[str], str]) -> list[Any]:
+    """With every text changed, except keys, roles and types that are plain words."""
+
+    def changed(value: Any, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise ValueError("the chat messages are nested too deeply")
+        if isinstance(value, dict):
+            return {name(key): field(key, item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [changed(item, depth + 1) for item in value]
+        return change(value) if isinstance(value, str) else value
+
+    def name(text: str) -> str:
+        return text if text.isidentifier() else change(text)
+
+    def field(key: str, value: Any, depth: int) -> Any:
+        names_a_kind = key in ("role", "type") and isinstance(value, str)
+        return name(value) if names_a_kind else changed(value, depth)
+
+    return changed(messages, 0)
 
 
 def _without_nulls(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,3 +164,5 @@ def _compile(source: str) -> jinja2.Template:
         raise CheckpointError(
             f"The chat template is damaged at line {error.lineno}: {error.message}"
         ) from error
+    except (RecursionError, SyntaxError):  # Jinja's parser, or Python's compiler after it
+        raise CheckpointError("The chat template is nested too deeply") from None

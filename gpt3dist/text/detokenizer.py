@@ -16,9 +16,14 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, keep_space: bool = False
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        *,
+        keep_space: bool = False,
+        skip_special_tokens: bool = True,
     ) -> None:
-        self._piece = tokenizer.piece
+        self._piece = tokenizer.piece if skip_special_tokens else tokenizer.spelling
         self._decoder = _Decoder("replace")
         tail = b""  # an unfinished character has at most three bytes
         for token in reversed(prompt_ids):

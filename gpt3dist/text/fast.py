@@ -1,19 +1,19 @@
 """Tokenizers that run on the `tokenizers` library."""
 
-import json
 import logging
 import re
-from collections.abc import Iterable
+import secrets
+from collections.abc import Callable
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers import AddedToken, decoders, models
-
 from gpt3dist.errors import CheckpointError
+from gpt3dist.text.description import Description, Json
+from gpt3dist.text.library import Encoder
 from gpt3dist.text.settings import Settings, check_place
-from gpt3dist.text.tokenizer import Tokenizer
+from gpt3dist.text.tokenizer import Parts, Tokenizer
 from gpt3dist.text.vocabularies import from_byte_level
 
 # Where the settings name no token for a role, the first of these that the vocabulary holds.
@@ -27,123 +27,143 @@ _UNSPACED = re.compile(
     "[\u3000-\u303f\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002fa1f]"
 )
 
-# From here on the batch call is used, which wakes a thread pool but releases the GIL.
-_LONG_TEXT = 4096
-
 
 class FastTokenizer(Tokenizer):
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Settings) -> None:
-        self._backend = backend
-        backend.no_truncation()
-        backend.no_padding()
-        if isinstance(backend.model, models.BPE):
-            backend.model.dropout = None
-        if isinstance(backend.decoder, decoders.BPEDecoder | decoders.CTC):
-            raise ValueError(f"its decoder, {type(backend.decoder).__name__}, is not supported")
+    def __init__(self, description: Description, settings: Settings) -> None:
+        self._description = description
+        self._encoder = encoder = Encoder(description)
+        for decoder in description.components("decoder", "BPEDecoder", "CTC"):
+            raise NotImplementedError(f"its decoder, {decoder['type']}, is not supported")
         for role, usual in _USUAL.items():
-            found = [token for token in usual if backend.token_to_id(token) is not None]
+            found = [token for token in usual if encoder.token_id(token) is not None]
             settings.roles.setdefault(role, found[0] if found else None)
         self._add(settings)
-        self._added = backend.get_added_tokens_decoder()
-        self._vocabulary = backend.get_vocab(with_added_tokens=False)
-        self.vocab_size = max([*self._vocabulary.values(), *self._added]) + 1
+        description.head["added_tokens"] = self._added = encoder.added_tokens()
+        self._vocabulary = encoder.vocabulary()
+        self.special_tokens = {t["id"]: t["content"] for t in self._added if t["special"]}
+        self.vocab_size = max([*self._vocabulary.values(), *(t["id"] for t in self._added)]) + 1
+        decode = self._decoder(["▁a"])
         self.drops_first_space = any(
-            self._middle(token) == " a" and self._join([token]) == "a" for token in ("a", "▁a")
+            decode("a", token) == "a a" and decode(token) == "a" for token in ("a", "▁a")
         )
         super().__init__(settings)
 
     def _add(self, settings: Settings) -> None:
-        known = {t.content: t for t in self._backend.get_added_tokens_decoder().values()}
+        known = {token["content"]: token for token in self._encoder.added_tokens()}
         changed = {}
-        for token in settings.tokens():
+        for token in settings.tokens(known):
             old = known.get(token.content)
             if old is None:
-                matching = {"normalized": not token.special, **dict(token.matching)}
-                new = AddedToken(token.content, special=token.special, **matching)
+                flags = {"special": token.special, "normalized": not token.special}
+                new = {"content": token.content, **flags, **dict(token.matching)}
                 known[token.content] = changed[token.content] = new
-            elif token.special and not old.special:
-                old.special = True
+            elif token.special and not old["special"]:
+                old["special"] = True
                 changed[token.content] = old
-        self._backend.add_tokens(list(changed.values()))
+        self._encoder.add([_without_id(token) for token in changed.values()])
         for token in settings.added:
             check_place(token, self.token_id(token.content))
 
     def token_id(self, token: str) -> int | None:
-        return self._backend.token_to_id(token)
+        return self._encoder.token_id(token)
 
-    def encode_continuations(self, texts: list[str]) -> list[list[int]]:
-        return [one.ids for one in self._bare.encode_batch_fast(texts, add_special_tokens=False)]
+    def added_texts(self) -> list[str]:
+        return [token["content"] for token in self._added]
 
-    def _encode(self, text: str | list[str], special: bool) -> list[int]:
-        try:
-            words = isinstance(text, list)
-            if len(text) < _LONG_TEXT:
-                return self._backend.encode(text, None, words, add_special_tokens=special).ids
-            return self._backend.encode_batch_fast([text], words, special)[0].ids
-        except Exception as error:  # the library raises nothing narrower
-            raise ValueError(f"The text holds a word outside the vocabulary ({error})") from error
+    def missing_ids(self) -> list[int]:
+        ids = {*self._vocabulary.values(), *(token["id"] for token in self._added)}
+        return sorted(set(range(self.vocab_size)) - ids) if len(ids) < self.vocab_size else []
+
+    def encode_continuations(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        return self._run(self._bare if special else self._bare_text, texts)
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        return self._encoder.encode([text], special)[0]
+
+    def _encode_parts(self, parts: Parts, special: bool) -> list[int]:
+        encoder, aliases, ids = self._aliased
+        text = "".join(part if isinstance(part, str) else aliases[part] for part in parts)
+        return [ids.get(token, token) for token in self._run(encoder, [text], special)[0]]
+
+    def _run(self, encoder: Encoder, texts: list[str], special: bool = False) -> list[list[int]]:
+        return encoder.encode(texts, special)
 
     @cached_property
-    def _bare(self) -> tokenizers.Tokenizer:
-        """A copy that puts no space in front, and reads special tokens' names as plain text."""
+    def _bare(self) -> Encoder:
+        return Encoder(self._without_prefix_space())
 
-        def without_prefix(node: dict[str, Any]) -> dict[str, Any]:
-            match node.get("type"):
-                case "Prepend":
-                    return {"type": "Sequence", "normalizers": []}
-                case "Metaspace":
-                    return node | {"prepend_scheme": "never"}
-                case "ByteLevel":
-                    return node | {"add_prefix_space": False}
-            return node
+    @cached_property
+    def _bare_text(self) -> Encoder:
+        return Encoder(self._without_prefix_space(), split_special=True)
 
-        description = json.loads(self._backend.to_str(), object_hook=without_prefix)
-        bare = tokenizers.Tokenizer.from_str(json.dumps(description | {"post_processor": None}))
-        bare.encode_special_tokens = True
-        return bare
+    def _without_prefix_space(self) -> Description:
+        description = self._description.copy()
+        description.remove_prefix_space()
+        return description
 
-    def _join(self, tokens: list[str]) -> str:
-        decoder = self._backend.decoder
-        return decoder.decode(tokens) if decoder else " ".join(tokens)
+    @cached_property
+    def _aliased(self) -> tuple[Encoder, dict[int, str], dict[int | None, int]]:
+        """An encoder that knows each control token only by an alias that nobody can guess.
 
-    def _middle(self, token: str) -> str:
-        """What the decoder makes of a token that follows another."""
-        return self._join(["a", token])[1:]
+        The library then treats the spaces around it as usual. Also gives each token's alias, and
+        the token that an alias's id stands for.
+        """
+        description, secret = self._description.copy(), secrets.token_hex(16)
+        controls = [t for t in description.head["added_tokens"] if t["id"] in self.control_tokens]
+        aliases = {token["id"]: f"<{secret}{token['id']}>" for token in controls}
+        for token in controls:
+            token["special"] = True
+        encoder = Encoder(description, split_special=True)
+        encoder.add(
+            [_without_id(t) | {"content": aliases[t["id"]], "special": False} for t in controls]
+        )
+        return encoder, aliases, {encoder.token_id(a): token for token, a in aliases.items()}
+
+    def _decoder(self, tokens: list[str]) -> Callable[..., str]:
+        """What the decoder alone makes of a run of these tokens, or of "a"."""
+        ids = {token: index for index, token in enumerate(dict.fromkeys(["a", *tokens]))}
+        model = {"type": "WordLevel", "vocab": ids, "unk_token": "a"}
+        encoder = Encoder(Description.build(model, decoder=self._description.head.get("decoder")))
+        return lambda *run: encoder.decode([ids[token] for token in run])
 
     def _pieces(self) -> list[bytes]:
         pieces = [b""] * self.vocab_size
-        byte_level = self._middle("Ġ") == " "
-        for token, index in self._vocabulary.items():
-            pieces[index] = from_byte_level(token) if byte_level else self._spelled(token)
-        for index, added in self._added.items():
-            if added.special:
-                pieces[index] = b""
-            elif added.content not in self._vocabulary:
-                text = added.content
-                pieces[index] = text.encode() if byte_level else self._spelled(text)
+        added = {t["content"]: t["id"] for t in self._added if t["content"] not in self._vocabulary}
+        if self._description.components("decoder", "ByteLevel"):
+            for token, index in self._vocabulary.items():
+                pieces[index] = from_byte_level(token)
+            for token, index in added.items():
+                pieces[index] = token.encode()
+        else:
+            tokens = self._vocabulary | added
+            decode = self._decoder([*tokens])
+            for token, index in tokens.items():
+                pieces[index] = _as_bytes(token, decode("a", token)[1:])
+        for index in self.special_tokens:
+            pieces[index] = b""
         return pieces
 
-    def _spelled(self, token: str) -> bytes:
-        text = self._middle(token)
-        if (byte := _BYTE.fullmatch(token)) and token not in text:
-            return bytes.fromhex(byte[1])
-        if _UNSPACED.match(token):
-            text = text.removeprefix(" ")
-        return text.encode()
-
-    def added_texts(self) -> Iterable[str]:
-        return (token.content for token in self._added.values())
-
     def _save(self, folder: Path) -> dict[str, Any]:
-        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer.json").write_text(self._description.text(), encoding="utf-8")
         # The generic class takes tokenizer.json as it stands; a model's own class rebuilds it.
         return {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+def _without_id(token: Json) -> Json:
+    return {name: value for name, value in token.items() if name != "id"}
+
+
+def _as_bytes(token: str, decoded: str) -> bytes:
+    """`decoded` is the token's text where it follows another."""
+    if (byte := _BYTE.fullmatch(token)) and token not in decoded:
+        return bytes.fromhex(byte[1])
+    return (decoded.removeprefix(" ") if _UNSPACED.match(token) else decoded).encode()
 
 
 class JiebaTokenizer(FastTokenizer):
     """ModelScope's Chinese BPE: jieba finds the words, and merges stay inside each."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    def __init__(self, description: Description, settings: Settings) -> None:
         try:
             import jieba
         except ImportError as error:
@@ -155,15 +175,31 @@ class JiebaTokenizer(FastTokenizer):
         # Built here: jieba's own start-up unmarshals a cache from the shared temporary folder.
         self._jieba.FREQ, self._jieba.total = self._jieba.gen_pfdict(self._jieba.get_dict_file())
         self._jieba.initialized = True
-        super().__init__(backend, settings)
+        super().__init__(description, settings)
 
-    def encode_continuations(self, texts: list[str]) -> list[list[int]]:
-        words = [self._jieba.lcut(text) for text in texts]
-        encoded = self._bare.encode_batch(words, is_pretokenized=True, add_special_tokens=False)
-        return [one.ids for one in encoded]
+    def _encode(self, text: str, special: bool) -> list[int]:
+        return self._run(self._encoder, [text], special)[0]
 
-    def _encode(self, text: str | list[str], special: bool) -> list[int]:
-        return super()._encode(self._jieba.lcut(text), special)
+    def _encode_parts(self, parts: Parts, special: bool) -> list[int]:
+        encoder, (before, after) = self._aliased[0], self._frame if special else ([], [])
+        rows = (self._run(encoder, [p])[0] if isinstance(p, str) else [p] for p in parts)
+        return [*before, *chain.from_iterable(rows), *after]
+
+    def _run(self, encoder: Encoder, texts: list[str], special: bool = False) -> list[list[int]]:
+        before, after = self._frame if special else ([], [])
+        words = (encoder.encode(self._jieba.lcut(text)) for text in texts)
+        return [[*before, *chain.from_iterable(ids), *after] for ids in words]
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the post-processor puts before and after a text."""
+        [plain], [added, framed] = (
+            self._encoder.encode(["的"]),
+            self._encoder.encode(["", "的"], True),
+        )
+        cuts = reversed(range(len(added) + 1))
+        cut = next(cut for cut in cuts if added[:cut] + plain + added[cut:] == framed)
+        return added[:cut], added[cut:]
 
     def _save(self, folder: Path) -> dict[str, Any]:
         return super()._save(folder) | {"word_segmenter": "jieba"}

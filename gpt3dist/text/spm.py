@@ -1,27 +1,41 @@
 """SentencePiece models, run by the sentencepiece library as they were in training."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
 from gpt3dist.text.settings import Added, Settings, check_place
-from gpt3dist.text.tokenizer import Tokenizer
+from gpt3dist.text.tokenizer import Parts, Tokenizer, any_of
 
 # normalizer_spec {add_dummy_prefix: false, remove_extra_whitespaces: false}. Joining two
 # serialized protocol buffers merges them, and the later values win.
 _KEEP_SPACES = b"\x1a\x04\x18\x00\x20\x00"
+_WORD = re.compile(r"\w")
+_SPACES = "".join(char for char in map(chr, range(0x3001)) if char.isspace()).translate(
+    dict.fromkeys(range(0x1C, 0x20))  # Python counts these as white space, and Unicode does not
+)
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """`kind` picks one of Megatron's variants; the default is LLaMA's, with BOS in front."""
+    """`kind` picks one of Megatron's variants; the default is LLaMA's, with BOS in front.
 
-    def __init__(self, path: Path, settings: Settings, kind: str | None) -> None:
+    Added tokens are matched as the `tokenizers` library matches them, so that a tokenizer.model
+    with its tokenizer_config.json gives the ids of the same tokenizer.json.
+    """
+
+    def __init__(
+        self, path: Path, settings: Settings, kind: str | None, add_special_tokens: bool = True
+    ) -> None:
         self._proto = path.read_bytes()
-        self._model = model = SentencePieceProcessor(model_proto=self._proto)
-        self._bare = SentencePieceProcessor(model_proto=self._proto + _KEEP_SPACES)
+        try:
+            self._model = model = SentencePieceProcessor(model_proto=self._proto)
+            self._bare = SentencePieceProcessor(model_proto=self._proto + _KEEP_SPACES)
+        except RuntimeError as error:
+            raise ValueError(f"it is not a SentencePiece model ({error})") from error
         size = model.get_piece_size()
         self._ids = {piece: n for n, piece in enumerate(model.id_to_piece(list(range(size))))}
 
@@ -31,20 +45,31 @@ class SentencePieceTokenizer(Tokenizer):
         if kind == "SentencePieceTokenizer":
             self._add_megatron_tokens(settings)
         controls = [Added(piece) for piece, n in self._ids.items() if model.is_control(n)]
-        self._added: dict[str, bool] = {}  # whether each is special
+        self._added: dict[str, dict[str, bool]] = {}  # each one's flags, as in tokenizer.json
         for token in controls + settings.tokens():
             check_place(token, self._ids.setdefault(token.content, len(self._ids)))
-            self._added[token.content] = token.special or self._added.get(token.content, False)
-        longest_first = sorted(self._added, key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+            flags = self._added.setdefault(token.content, {"special": False})
+            flags |= dict(token.matching) | flags | {"special": token.special or flags["special"]}
+        self._flags = {self._ids[text]: flags for text, flags in self._added.items()}
+        self.special_tokens = {
+            self._ids[t]: t for t, flags in self._added.items() if flags["special"]
+        }
+        self._splitters = self._splitters_for(self._added)
 
         self.vocab_size = len(self._ids)
-        self.drops_first_space = model.normalize("a").startswith("▁")
+        dummy_prefix = model.normalize("a").startswith("▁")
+        self._prefixes = not dummy_prefix or settings.recent("add_prefix_space", True)
+        self.drops_first_space = dummy_prefix and self._prefixes
         super().__init__(settings)
         megatron = kind in ("SentencePieceTokenizer", "GPTSentencePieceTokenizer")
-        begins = settings.options.get("add_bos_token", True) and not megatron
-        self._prefix = [self.bos_id] if begins and self.bos_id is not None else []
+        framed = add_special_tokens and not megatron
+        begins = framed and settings.options.get("add_bos_token", True)
+        ends = framed and settings.recent("add_eos_token", False)
+        self._before = [self.bos_id] if begins and self.bos_id is not None else []
+        self._after = [self.eos_id] if ends and self.eos_id is not None else []
         self._legacy = bool(settings.options.get("legacy"))
+        # transformers' LLaMA class takes a leading space as the dummy prefix, and adds no other.
+        self._llama = settings.family("Llama") and bool(settings.recent("tokenizer_class", None))
 
     def _name(self, index: int) -> str | None:
         return self._model.id_to_piece(index) if index >= 0 else None
@@ -60,21 +85,90 @@ class SentencePieceTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         return self._ids.get(token)
 
-    def encode_continuations(self, texts: list[str]) -> list[list[int]]:
-        return self._bare.encode(texts)
+    def added_texts(self) -> list[str]:
+        return [*self._added]
+
+    def encode_continuations(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        splitters = self._splitters if special else self._text_splitters
+        if not any(any(map(splitter.search, texts)) for splitter in splitters):
+            return self._bare.encode(texts)
+        return [self._encode_split(self._split([text], splitters), False) for text in texts]
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        ids = list(self._prefix) if special else []
-        for place, part in enumerate(self._splitter.split(text)):  # odd places are added tokens
-            if place % 2:
-                ids.append(self._ids[part])
-            else:
-                ids += (self._model if place == 0 or self._legacy else self._bare).encode(part)
+        ids = self._encode_split(self._split([text], self._splitters), self._prefixes)
+        return self._before + ids + self._after if special else ids
+
+    def _encode_parts(self, parts: Parts, special: bool) -> list[int]:
+        ids = self._encode_split(self._split(parts, self._message_splitters), self._prefixes)
+        return self._before + ids + self._after if special else ids
+
+    @cached_property
+    def _text_splitters(self) -> list[re.Pattern[str]]:
+        return self._splitters_for(
+            t for t in self._added if self._ids[t] not in self.special_tokens
+        )
+
+    @cached_property
+    def _message_splitters(self) -> list[re.Pattern[str]]:
+        return self._splitters_for(
+            t for t in self._added if self._ids[t] not in self.control_tokens
+        )
+
+    def _splitters_for(self, tokens: Iterable[str]) -> list[re.Pattern[str]]:
+        """Tokens that are not `normalized` are found first, and the others in what is left."""
+        passes: tuple[list[str], list[str]] = [], []
+        for token in tokens:
+            flags = self._added[token]
+            passes[flags.get("normalized", not flags["special"])].append(token)
+        return [any_of(names) for names in passes if names]
+
+    def _split(self, parts: Parts, splitters: list[re.Pattern[str]]) -> Parts:
+        parts = self._stripped(parts)
+        for splitter in splitters:
+            parts = self._stripped([new for old in parts for new in self._find(old, splitter)])
+        return parts
+
+    def _find(self, part: str | int, splitter: re.Pattern[str]) -> Iterator[str | int]:
+        if isinstance(part, int):
+            yield part
+            return
+        done = 0
+        for found in splitter.finditer(part):
+            start, end = found.span()
+            neighbours = part[max(start - 1, 0) : start] + part[end : end + 1]
+            if not (self._added[found[0]].get("single_word") and _WORD.search(neighbours)):
+                yield from (part[done:start], self._ids[found[0]])
+                done = end
+        yield part[done:]
+
+    def _stripped(self, parts: Parts) -> Parts:
+        """Without the white space that `lstrip` and `rstrip` tokens take, or empty texts."""
+        kept: Parts = []
+        for before, part, after in zip([None, *parts], parts, [*parts[1:], None], strict=False):
+            if isinstance(part, str):
+                if isinstance(before, int) and self._flags[before].get("rstrip"):
+                    part = part.lstrip(_SPACES)
+                if isinstance(after, int) and self._flags[after].get("lstrip"):
+                    part = part.rstrip(_SPACES)
+            if part != "":
+                kept.append(part)
+        return kept
+
+    def _encode_split(self, parts: Parts, prefixes: bool) -> list[int]:
+        ids = []
+        for place, part in enumerate(parts):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            prefixed = prefixes and (place == 0 or self._legacy)
+            if self._llama and part.startswith((" ", "▁")):
+                prefixed = False
+            ids += (self._model if prefixed else self._bare).encode(part)
         return ids
 
     def _pieces(self) -> list[bytes]:
         def spell(piece: str, index: int) -> bytes:
-            if self._added.get(piece):
+            if index in self.special_tokens:
                 return b""
             if index < self._model.get_piece_size() and self._model.is_byte(index):
                 return bytes.fromhex(piece[3:5])  # <0xE2>
@@ -82,19 +176,17 @@ class SentencePieceTokenizer(Tokenizer):
 
         return [spell(piece, index) for piece, index in self._ids.items()]
 
-    def added_texts(self) -> Iterable[str]:
-        return self._added
-
     def _save(self, folder: Path) -> dict[str, Any]:
         (folder / "tokenizer.model").write_bytes(self._proto)
         return {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # LLaMA's class assumes BPE
-            "add_bos_token": bool(self._prefix),
-            "add_eos_token": False,
+            # LLaMA's class assumes BPE, so it is named only if the model came with it.
+            "tokenizer_class": "LlamaTokenizer" if self._llama else "PreTrainedTokenizerFast",
+            "add_bos_token": bool(self._before),
+            "add_eos_token": bool(self._after),
             "add_prefix_space": self.drops_first_space,
             "legacy": self._legacy,
             "added_tokens_decoder": {
-                self._ids[text]: {"content": text, "special": special, "normalized": False}
-                for text, special in self._added.items()
+                self._ids[text]: {"content": text, "normalized": False} | flags
+                for text, flags in self._added.items()
             },
         }

@@ -1,13 +1,25 @@
 """What every tokenizer does. Decoding is one rule for all: join the tokens' bytes."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpt3dist.arguments import StrPath
 from gpt3dist.text.settings import Settings, write_settings
+
+if TYPE_CHECKING:
+    from gpt3dist.text.chat import ChatTemplate
+
+Parts = list[str | int]  # plain texts, and the ids of the control tokens between them
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Finds the leftmost of these texts, and the longest of those that start there."""
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
 def utf8(text: str, name: str) -> bytes:
@@ -26,9 +38,12 @@ class Tokenizer(ABC):
 
     vocab_size: int  # one more than the highest id
     drops_first_space: bool  # a text's leading space is an artefact, as in SentencePiece
+    special_tokens: dict[int, str]  # their names, by id
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        # Loads the tokenizer that a job's fingerprint hashes, if that is not this one.
+        self.fingerprinted: Callable[[], Tokenizer] | None = None
         self.bos_id, self.eos_id = (
             self.token_id(token) if (token := settings.roles.get(role)) else None
             for role in ("bos_token", "eos_token")
@@ -37,24 +52,81 @@ class Tokenizer(ABC):
     def encode(self, text: str, special: bool = True) -> list[int]:
         """The ids of `text`, with the tokens that the model expects around it if `special`."""
         utf8(text, "The text")
+        if self._settings.options.get("split_special_tokens"):
+            return self._encode_parts([text], special)
         return self._encode(text, special)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The ids of a conversation, ending where the assistant's reply begins."""
-        from gpt3dist.text.chat import render_chat  # jinja2 takes 40 ms to import
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        allow_special_tokens: bool = False,
+    ) -> list[int]:
+        """The ids of a conversation, ending where the assistant's reply begins by default.
 
-        return self.encode(render_chat(self._settings, messages), special=False)
+        Only the template writes control tokens, so that no message can forge a turn. With
+        `allow_special_tokens`, their names in the messages count too.
+        """
+        template, controls = self._template, self.control_tokens
+        ids = self.encode(template.render(messages, add_generation_prompt), special=False)
+        if allow_special_tokens or self._settings.options.get("split_special_tokens"):
+            return ids
+        parts = template.render_parts(messages, add_generation_prompt, controls)
+        if [token for token in ids if token in controls] == [p for p in parts if p in controls]:
+            return ids
+        return self._respelled(self._encode_parts(parts, special=False), parts)
 
     def piece(self, token: int) -> bytes:
         """The bytes a token adds in the middle of a text; none if it is special or unknown."""
         return self.pieces[token] if 0 <= token < self.vocab_size else b""
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without special tokens."""
-        data = b"".join(map(self.piece, ids))
-        return (data.removeprefix(b" ") if self.drops_first_space else data).decode(
-            errors="replace"
-        )
+    def spelling(self, token: int) -> bytes:
+        """`piece`, but a special token gives its name."""
+        return self.piece(token) or self.special_tokens.get(token, "").encode()
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of `ids`."""
+        pieces = [*map(self.piece if skip_special_tokens else self.spelling, ids)]
+        if self.drops_first_space and (first := next(filter(None, pieces), None)):
+            pieces[pieces.index(first)] = first.removeprefix(b" ")
+        return b"".join(pieces).decode(errors="replace")
+
+    @cached_property
+    def control_tokens(self) -> dict[int, str]:
+        """The tokens that a chat message cannot write: special ones, and other marks of a turn."""
+        if self._settings.chat_template is None:
+            return self.special_tokens
+        marks = self._template.turn_marks(self.added_texts())
+        ids = {index: name for name in marks if (index := self.token_id(name)) is not None}
+        return self.special_tokens | ids
+
+    def missing_ids(self) -> list[int]:
+        """The ids below `vocab_size` that no token has."""
+        return []
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from gpt3dist.text.chat import ChatTemplate  # jinja2 takes 40 ms to import
+
+        return ChatTemplate(self._settings)
+
+    def _respelled(self, ids: list[int], parts: Parts) -> list[int]:
+        """Some vocabularies also hold a control token as an ordinary word, which text can reach."""
+        controls, roles = self.control_tokens, self._settings.roles
+        names = (roles.get("unk_token"), "<unk>", "[UNK]")
+        unknown = {self.token_id(name) for name in names if name}  # any text can give these
+        known = controls.keys() - unknown
+        if sum(token in known for token in ids) == sum(part in known for part in parts):
+            return ids
+        spelled: list[int] = []
+        for part in parts:
+            for token in self.encode_continuations([part])[0] if isinstance(part, str) else [part]:
+                if isinstance(part, str) and token in known:
+                    spelled += chain.from_iterable(self.encode_continuations([*controls[token]]))
+                else:
+                    spelled.append(token)
+        return spelled
 
     @cached_property
     def pieces(self) -> list[bytes]:
@@ -77,17 +149,24 @@ class Tokenizer(ABC):
         """The id of a token as the vocabulary spells it, such as "<sep>"."""
 
     @abstractmethod
-    def encode_continuations(self, texts: list[str]) -> list[list[int]]:
-        """Ids for texts that continue another: no space in front, and no special tokens."""
+    def encode_continuations(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        """Ids for texts that continue another, so with no space or token in front.
+
+        Special tokens' names are plain text unless `special`.
+        """
 
     @abstractmethod
     def _encode(self, text: str, special: bool) -> list[int]: ...
 
     @abstractmethod
+    def _encode_parts(self, parts: Parts, special: bool) -> list[int]:
+        """`_encode` of the joined parts, but no control token is looked for in their texts."""
+
+    @abstractmethod
     def _pieces(self) -> list[bytes]: ...
 
     @abstractmethod
-    def added_texts(self) -> Iterable[str]: ...
+    def added_texts(self) -> list[str]: ...
 
     @abstractmethod
     def _save(self, folder: Path) -> dict[str, Any]:

@@ -1,22 +1,13 @@
-"""Vocabularies that come without a tokenizer.json, built for the `tokenizers` library."""
+"""Descriptions for the `tokenizers` library, from each kind of vocabulary file."""
 
 import base64
 import json
+from collections.abc import Iterable, Sequence
 from itertools import count, islice, product
 from pathlib import Path
 from string import ascii_lowercase
 
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-)
-
+from gpt3dist.text.description import Description, Json
 from gpt3dist.text.settings import Settings, read_text
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 upwards.
@@ -34,6 +25,21 @@ _LLAMA3_SPECIAL = [
     *("python_tag", "image", *(f"reserved_special_token_{n}" for n in range(2, 246))),
 ]
 
+# Megatron's --tiktoken-pattern. The second is also that of Mistral's Tekken.
+_TIKTOKEN_WORDS = {
+    "v1": (r"[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"),
+    "v2": (
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+        r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+}
+_TIKTOKEN_SPECIAL = [
+    *("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>"),
+    *(f"<SPECIAL_{n}>" for n in range(7, 1000)),
+]
+_TIKTOKEN_SIZE = 2**17
+
 
 def to_byte_level(data: bytes) -> str:
     return data.decode("latin-1").translate(_SHOW)
@@ -46,98 +52,200 @@ def from_byte_level(token: str) -> bytes:
         return token.encode()
 
 
-def _byte_level(model: models.BPE, prefix_space: bool = False) -> Tokenizer:
-    tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
-
-
-def _begin_with(tokenizer: Tokenizer, token: str) -> None:
-    """Make `token` the first of every text."""
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=["begin", "$A"],
-        special_tokens=[{"id": "begin", "ids": [tokenizer.token_to_id(token)], "tokens": [token]}],
-    )
-
-
-def _split_words(tokenizer: Tokenizer, pattern: str) -> None:
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+def described(text: str, settings: Settings) -> Description:
+    """From a tokenizer.json. transformers' GPT-2 and LLaMA classes override its prefix space."""
+    description = Description.parse(text)
+    if settings.options.get("fix_mistral_regex"):
+        patterns = [
+            node.get("pattern") for node in description.components("pre_tokenizer", "Split")
         ]
-    )
-
-
-def described(path: Path, settings: Settings) -> Tokenizer:
-    """From a tokenizer.json."""
-    tokenizer = Tokenizer.from_str(read_text(path))
-    if settings.family("Llama") and "Prepend" in repr(tokenizer.normalizer):
+        if {"Regex": _TIKTOKEN_WORDS["v2"]} not in patterns:
+            raise NotImplementedError(
+                "tokenizer_config.json sets fix_mistral_regex, which is not supported; load and "
+                "save the tokenizer with transformers, which writes the fix into tokenizer.json"
+            )
+    scheme = "always" if settings.options.get("legacy") else "first"
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    if settings.family("Llama") and description.components("normalizer", "Prepend"):
         # Older files put a space after every special token; transformers does only if `legacy`.
-        scheme = "always" if settings.options.get("legacy") else "first"
-        tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    return tokenizer
+        description.head |= {"normalizer": None, "pre_tokenizer": spaces}
+    stored = description.adds_prefix_space()
+    if settings.recent("add_prefix_space", stored) == stored:
+        return description
+    if settings.family("GPT2", "GPTNeoX", "CodeGen"):
+        for node in description.components("pre_tokenizer", "ByteLevel"):
+            node["add_prefix_space"] = not stored
+    elif settings.family("Llama") and description.components("pre_tokenizer", "Metaspace"):
+        description.head["pre_tokenizer"] = spaces | ({"prepend_scheme": "never"} if stored else {})
+        for node in description.components("decoder", "Strip"):
+            node["start"] = int(not stored)
+    return description
 
 
-def gpt2_bpe(vocabulary: Path, merges: Path, settings: Settings) -> Tokenizer:
+def gpt2_bpe(vocabulary_file: Path, merges: Path, settings: Settings) -> Description:
     lines = read_text(merges).split("\n")
     rows = (line.split() for line in lines[lines[0].startswith("#version") :] if line)
     pairs = [(left, right) for left, right in rows]
-    model = models.BPE(json.loads(read_text(vocabulary)), pairs)
-    tokenizer = _byte_level(model, bool(settings.options.get("add_prefix_space")))
+    vocabulary = json.loads(read_text(vocabulary_file))
+    if not isinstance(vocabulary, dict):
+        raise ValueError("it is not a JSON object")
+    prefix_space = bool(settings.options.get("add_prefix_space"))
+    description = _byte_level_bpe(vocabulary, pairs, prefix_space=prefix_space)
     if settings.family("Qwen2"):
-        tokenizer.normalizer = normalizers.NFC()
-        _split_words(tokenizer, _LLAMA3_WORDS.replace("{1,3}", ""))  # digits one by one
-    if settings.options.get("add_bos_token"):
-        _begin_with(tokenizer, settings.roles.get("bos_token") or "<|endoftext|>")
-    return tokenizer
+        description.head["normalizer"] = {"type": "NFC"}
+        _split_words(description, _LLAMA3_WORDS.replace("{1,3}", ""))  # digits one by one
+
+    def special(role: str) -> tuple[str, int]:
+        token = settings.roles.get(role) or "<|endoftext|>"
+        ids = {added.content: added.id for added in settings.added if added.id} | vocabulary
+        if token not in ids:
+            raise ValueError(f"add_{role} is set, but the vocabulary lacks {token}")
+        return token, ids[token]
+
+    begins, ends = settings.options.get("add_bos_token"), settings.recent("add_eos_token", False)
+    if begins or ends:
+        _frame(description, begins and special("bos_token"), ends and special("eos_token"))
+    return description
 
 
-def llama3_bpe(path: Path) -> Tokenizer:
-    """From a tiktoken rank file. Any two tokens that join to a third merge, lowest rank first."""
+def llama3_bpe(path: Path) -> Description:
+    """From a tiktoken rank file."""
     rows = (line.split() for line in read_text(path).split("\n") if line)
-    ranks = {to_byte_level(base64.b64decode(text, validate=True)): int(n) for text, n in rows}
+    ranks = {_from_base64(text): int(rank) for text, rank in rows}
+    description = _ranked_bpe(ranks, _LLAMA3_WORDS)
+    _add_special(description, enumerate((f"<|{name}|>" for name in _LLAMA3_SPECIAL), len(ranks)))
+    _frame(description, ("<|begin_of_text|>", len(ranks)))
+    return description
+
+
+def megatron_tiktoken(
+    text: str, special: Sequence[str], vocab_size: int | None, pattern: str
+) -> Description:
+    """From the JSON rank list of Megatron's TikTokenizer. The special tokens take the first ids."""
+    if pattern not in _TIKTOKEN_WORDS:
+        raise NotImplementedError(f"tiktoken_pattern {pattern!r} is neither v1 nor v2")
+    special = special or _TIKTOKEN_SPECIAL
+    entries = json.loads(text)[: max(0, (vocab_size or _TIKTOKEN_SIZE) - len(special))]
+    try:
+        ranks = {_from_base64(e["token_bytes"]): e["rank"] + len(special) for e in entries}
+    except (KeyError, TypeError) as error:
+        raise ValueError('each entry must have a "rank" and "token_bytes"') from error
+    ids = {name: index for index, name in enumerate(special)}
+    description = _ranked_bpe(ranks, _TIKTOKEN_WORDS[pattern], ids)
+    _add_special(description, enumerate(special))
+    return description
+
+
+def bert_wordpiece(path: Path, lowercase: bool, settings: Settings) -> Description:
+    """A prompt opens with [CLS] but gets no [SEP], which would end the document."""
+    lines = read_text(path).removesuffix("\n").split("\n")
+    vocabulary = {token: index for index, token in enumerate(lines)}
+    if missing := {"[UNK]", "[CLS]", "[SEP]"} - vocabulary.keys():
+        raise ValueError(f"a BERT vocabulary must hold {', '.join(sorted(missing))}")
+    description = Description.build(
+        {
+            "type": "WordPiece",
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+            "vocab": vocabulary,
+        },
+        normalizer={
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": settings.recent("tokenize_chinese_chars", True),
+            "strip_accents": settings.recent("strip_accents", None),
+            "lowercase": lowercase,
+        },
+        pre_tokenizer={"type": "BertPreTokenizer"},
+        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+    )
+    special = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+    _add_special(description, ((vocabulary[t], t) for t in special if t in vocabulary))
+    _frame(description, ("[CLS]", vocabulary["[CLS]"]))
+    return description
+
+
+def numbers(highest: int, end: str) -> Description:
+    """Megatron's NullTokenizer: a text is its ids, written out with spaces between."""
+    vocabulary = {str(index): index for index in range(highest + 1)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"}
+    description = Description.build(model, pre_tokenizer={"type": "WhitespaceSplit"})
+    _add_special(description, [(vocabulary.get(end, highest + 1), end)], single_word=True)
+    return description
+
+
+def plain_bytes(size: int) -> Description:
+    """256 bytes, the end of a document, then made-up words that encoding never produces."""
+    words = ("Ġ" + "".join(word) for n in count(1) for word in product(ascii_lowercase, repeat=n))
+    tokens = [*to_byte_level(bytes(range(256))), "<|endoftext|>", *islice(words, size - 257)]
+    description = _byte_level_bpe({token: index for index, token in enumerate(tokens)}, [])
+    _add_special(description, [(256, "<|endoftext|>")])
+    return description
+
+
+def _from_base64(text: str) -> str:
+    return to_byte_level(base64.b64decode(text, validate=True))
+
+
+def _byte_level(prefix_space: bool, splits: bool = True) -> Json:
+    options = {"add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": splits}
+    return {"type": "ByteLevel", **options}
+
+
+def _byte_level_bpe(
+    vocabulary: Json, merges: list[tuple[str, str]], prefix_space: bool = False, **options: bool
+) -> Description:
+    model = {"type": "BPE", **options, "vocab": vocabulary, "merges": merges}
+    return Description.build(
+        model, pre_tokenizer=_byte_level(prefix_space), decoder=_byte_level(True)
+    )
+
+
+def _ranked_bpe(ranks: dict[str, int], words: str, special: Json | None = None) -> Description:
+    """tiktoken's rule: any two tokens that join to a third merge, lowest rank first."""
     merges = [
         (token[:cut], token[cut:])
         for token in sorted(ranks, key=ranks.__getitem__)
         for cut in range(1, len(token))
         if token[:cut] in ranks and token[cut:] in ranks
     ]
-    tokenizer = _byte_level(models.BPE(ranks, merges, ignore_merges=True))
-    _split_words(tokenizer, _LLAMA3_WORDS)
-    tokenizer.add_special_tokens([f"<|{name}|>" for name in _LLAMA3_SPECIAL])
-    _begin_with(tokenizer, "<|begin_of_text|>")
-    return tokenizer
+    description = _byte_level_bpe((special or {}) | ranks, merges, ignore_merges=True)
+    _split_words(description, words)
+    return description
 
 
-def bert_wordpiece(path: Path, lowercase: bool) -> Tokenizer:
-    """A prompt opens with [CLS] but gets no [SEP], which would end the document."""
-    lines = read_text(path).removesuffix("\n").split("\n")
-    vocabulary = {token: index for index, token in enumerate(lines)}
-    if missing := {"[UNK]", "[CLS]", "[SEP]"} - vocabulary.keys():
-        raise ValueError(f"a BERT vocabulary must hold {', '.join(sorted(missing))}")
-    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.decoder = decoders.WordPiece()
-    special = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-    tokenizer.add_special_tokens([token for token in special if token in vocabulary])
-    _begin_with(tokenizer, "[CLS]")
-    return tokenizer
+def _split_words(description: Description, pattern: str) -> None:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    steps = [split | {"invert": False}, _byte_level(False, splits=False)]
+    description.head["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
 
 
-def numbers(end: int) -> Tokenizer:
-    """Megatron's NullTokenizer: a text is its ids, written out with spaces between."""
-    tokenizer = Tokenizer(models.WordLevel({str(index): index for index in range(end + 1)}))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens([AddedToken(str(end), single_word=True, special=True)])
-    return tokenizer
+def _add_special(
+    description: Description, tokens: Iterable[tuple[int, str]], single_word: bool = False
+) -> None:
+    flags = {"single_word": single_word, "lstrip": False, "rstrip": False, "normalized": False}
+    description.head["added_tokens"] += [
+        {"id": index, "content": token, **flags, "special": True} for index, token in tokens
+    ]
 
 
-def plain_bytes(size: int) -> Tokenizer:
-    """256 bytes, the end of a document, then made-up words that encoding never produces."""
-    words = ("Ġ" + "".join(word) for n in count(1) for word in product(ascii_lowercase, repeat=n))
-    tokens = [*to_byte_level(bytes(range(256))), "<|endoftext|>", *islice(words, size - 257)]
-    return _byte_level(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+def _frame(
+    description: Description, begin: tuple[str, int] | None, end: tuple[str, int] | None = None
+) -> None:
+    """Put these tokens, each a name and an id, around every text."""
+    tokens = {place: token for place, token in (("begin", begin), ("end", end)) if token}
+    first, second = ({"Sequence": {"id": "AB"[n], "type_id": n}} for n in range(2))
+    before, after = (
+        [{"SpecialToken": {"id": place, "type_id": 0}}] if place in tokens else []
+        for place in ("begin", "end")
+    )
+    description.head["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [*before, first, *after],
+        "pair": [first, second],
+        "special_tokens": {
+            place: {"id": place, "ids": [index], "tokens": [name]}
+            for place, (name, index) in tokens.items()
+        },
+    }

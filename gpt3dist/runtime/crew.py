@@ -3,12 +3,13 @@
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpt3dist.errors import EngineError
+from gpt3dist.errors import CheckpointError, EngineError
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.watch import CLOSED, Watch
 
 if TYPE_CHECKING:
+    from gpt3dist.checkpoint import Checkpoint
     from gpt3dist.model.config import GPT3Config
     from gpt3dist.runtime.links import Site
 
@@ -30,6 +31,9 @@ class Crew:
     def __init__(self, seat: Seat | None = None, watch: Watch | None = None) -> None:
         self.seat, self.watch = seat or Seat((0,), 0), watch or Watch()
         self.pids = [os.getpid()]
+
+    def compare_checkpoints(self, settings: Settings, checkpoint: "Checkpoint") -> None:
+        """Every rank opens the files by itself; see to it that all have the same model."""
 
     def gather(self, value: Any) -> list[Any]:
         """The value of each process that sets itself up; one alone, if it starts the others."""
@@ -59,3 +63,11 @@ class Crew:
 
     def close(self) -> None:
         """After `stop`, once no thread can be sending."""
+
+
+def require_version(checkpoint: "Checkpoint", version: str) -> None:
+    """`version` is that of the files which the first process on this host opened."""
+    if checkpoint.files.version != version:
+        raise CheckpointError(
+            "the model's files were replaced while its processes were loading them; start again"
+        )

@@ -34,7 +34,9 @@ class Engine:
             from gpt3dist.runtime.member import Member
 
             self.checkpoint = opener()
+            crew.compare_checkpoints(settings, self.checkpoint)
             self.member = Member(settings, self.checkpoint, crew)
+            self.checkpoint.files.check()
             self.facts = _facts(self.checkpoint)
             self.loop = self._start_loop()
 

@@ -21,15 +21,21 @@ class Wire:
     """A gloo group of its own. `address` is this host's; None leaves the choice to gloo."""
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, address: str | None, backlog: int = 64
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        address: str | None,
+        backlog: int = 64,
+        rendezvous: timedelta = RENDEZVOUS,
     ) -> None:
         """A send blocks only when `backlog` earlier ones to that peer have not been received."""
         gloo = dist.ProcessGroupGloo
         if address is None:
-            self.group = gloo(store, rank, size, RENDEZVOUS)
+            self.group = gloo(store, rank, size, rendezvous)
         else:
             options = gloo._Options()  # type: ignore[attr-defined]
-            options._devices, options._timeout = [gloo.create_device(hostname=address)], RENDEZVOUS
+            options._devices, options._timeout = [gloo.create_device(hostname=address)], rendezvous
             self.group = gloo(store, rank, size, options)
         self.group._set_default_timeout(FOREVER)
         self._backlog = backlog

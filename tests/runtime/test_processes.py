@@ -15,10 +15,12 @@ import psutil
 import pytest
 import torch
 from runtime.launching import assert_all_end, family, python, wait_until
+from safetensors.torch import load_file, save_file
 
 import gpt3dist
 from gpt3dist import CheckpointError, EngineError, Generator
 from gpt3dist.runtime import member
+from gpt3dist.runtime.local import followers
 from gpt3dist.runtime.rank import Rank
 
 TINY = "random:tiny"
@@ -141,6 +143,47 @@ def test_a_rank_killed_in_mid_stream(nothing_left, degrees, victim):
         assert_all_end(ranks)
 
 
+@pytest.mark.parametrize("degrees", [{"tp": 2}, {"pp": 2}])
+def test_a_stopped_rank_is_given_up(nothing_left, monkeypatch, degrees):
+    monkeypatch.setenv("GPT3DIST_TIMEOUT", "1")
+    with Generator(TINY, device="cpu", **degrees) as generator:
+        rank = psutil.Process(generator.rank_pids[1])
+        rank.suspend()
+        time.sleep(0.2)  # a short pause does no harm
+        rank.resume()
+        assert generator.generate("a", max_new_tokens=2)
+        rank.suspend()
+        with pytest.raises(EngineError, match=r"rank 1 has not answered for 1 s: .*stopped"):
+            generator.generate("a")
+        assert_all_end([rank])
+
+
+def test_close_returns_though_every_other_process_is_stopped(nothing_left, monkeypatch):
+    monkeypatch.setenv("GPT3DIST_TIMEOUT", "86400")
+    with Generator(TINY, device="cpu", tp=2) as generator:
+        rank = psutil.Process(generator.rank_pids[1])
+        for process in (others := [rank, rank.parent()]):
+            process.suspend()
+        [future] = generator.submit("a")
+        time.sleep(0.1)  # rank 0 waits in its first all-reduce
+    with pytest.raises(EngineError, match="closed"):
+        future.result()
+    assert_all_end(others)
+
+
+def test_a_process_stopped_at_start_up_is_given_up(nothing_left, monkeypatch):
+    def spawn_stopped(*arguments, **more):
+        process = spawn(*arguments, **more)
+        process.send_signal(signal.SIGSTOP)
+        return process
+
+    spawn = followers.spawn
+    monkeypatch.setattr(followers, "spawn", spawn_stopped)
+    monkeypatch.setenv("GPT3DIST_TIMEOUT", "1")
+    with pytest.raises(EngineError, match="supervisor of the ranks has not answered"):
+        Generator(TINY, device="cpu", tp=2)
+
+
 def test_a_rank_killed_during_the_rendezvous(tiny, monkeypatch):
     def connect_late(*arguments):
         wait_until(lambda: len(set(family(os.getpid())) - before) == 2)
@@ -180,6 +223,19 @@ def test_a_truncated_file(tiny, nothing_left, tmp_path, monkeypatch, seen_by_ran
         settle = member.settle
         monkeypatch.setattr(member, "settle", settle_and_replace)
     with pytest.raises(CheckpointError, match=file.name):
+        Generator(tmp_path / "model", device="cpu", tp=2)
+
+
+def test_ranks_never_mix_two_versions_of_the_weights(tiny, nothing_left, tmp_path, monkeypatch):
+    def replace_and_settle(*arguments):  # after rank 0 has opened the file, before the others do
+        save_file({name: x + 1 for name, x in load_file(file).items()}, tmp_path / "new")
+        (tmp_path / "new").replace(file)
+        return settle(*arguments)
+
+    tiny.save_pretrained(tmp_path / "model")
+    [file], settle = (tmp_path / "model").glob("*.safetensors"), member.settle
+    monkeypatch.setattr(member, "settle", replace_and_settle)
+    with pytest.raises(CheckpointError, match="files were replaced"):
         Generator(tmp_path / "model", device="cpu", tp=2)
 
 

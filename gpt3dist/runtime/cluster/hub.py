@@ -7,39 +7,64 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from ipaddress import ip_address
 from typing import Any
 
 import torch.distributed as dist
 
 from gpt3dist.errors import EngineError
+from gpt3dist.runtime.timeouts import CHECKS, timeout_seconds
 from gpt3dist.runtime.watch import CLOSED, Watch, failure_report, start_thread
-from gpt3dist.runtime.wire import RENDEZVOUS, Wire
+from gpt3dist.runtime.wire import Wire
 
-TIMEOUT_VARIABLE = "GPT3DIST_TIMEOUT"
-_DEFAULT_TIMEOUT = 30  # seconds of silence after which a rank is given up
-_BEATS = 20  # in that time
+# Heartbeats start once the ranks are connected. Until then the limits are multiples of the timeout:
+# by default 30 minutes to join, as a host may be downloading the model, and 5 to connect.
+_JOIN_TIMEOUTS, _CONNECT_TIMEOUTS = 60, 10
 _BEAT, _DATA, _FAILURE, _GOODBYE = b"b", b"d", b"f", b"g"  # a message's first byte
 
 
+def join_timeout() -> timedelta:
+    return timedelta(seconds=_JOIN_TIMEOUTS * timeout_seconds())
+
+
+@contextlib.contextmanager
+def joining() -> Iterator[None]:
+    """Names the cause of torch.distributed's errors during the rendezvous."""
+    try:
+        yield
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise EngineError(f"not every rank has joined the launch: {reason}") from error
+
+
 class Hub:
-    """Rank 0 hears from every rank, and tells them all of the first failure or goodbye."""
+    """Rank 0 hears from every rank, and tells them all of the first failure or goodbye.
+
+    The first ranks of the hosts also exchange heartbeats, since the link between two hosts can
+    fail while both still reach rank 0.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.store, self.rank, self.size, self.watch = store, rank, size, Watch()
         self.parted = False  # it ended with a goodbye, not a failure
-        self._timeout = _timeout()
-        self.hosts = self._exchange("host", _host())
-        self.address = "127.0.0.1" if len(set(self.hosts)) == 1 else self._outward_address()
-        self._wire = Wire(dist.PrefixStore("hub", store), rank, size, self.address)
+        self._timeout = timeout_seconds()
+        with joining():
+            self.hosts = self._exchange("host", _host())
+            self.address = "127.0.0.1" if len(set(self.hosts)) == 1 else self._outward_address()
+            patience = timedelta(seconds=_CONNECT_TIMEOUTS * self._timeout)
+            prefixed = dist.PrefixStore("hub", store)
+            self._wire = Wire(prefixed, rank, size, self.address, rendezvous=patience)
         self.peers = range(1, size) if rank == 0 else range(1)
+        firsts = {self.hosts.index(host) for host in set(self.hosts)}
+        self._watched = {*self.peers, *(firsts - {rank} if rank in firsts else ())}
         self._mail = {peer: deque[bytes]() for peer in self.peers}
-        self._missed = dict.fromkeys(self.peers, 0)
-        self._gone = {peer: threading.Event() for peer in self.peers}
+        self._missed = dict.fromkeys(self._watched, 0)
+        self._gone = {peer: threading.Event() for peer in self._watched}
         self._sending, self._ended = threading.Lock(), threading.Event()
         self.watch.on_error(self._pass_on)
-        self._threads = [start_thread("listener", self._listen, peer) for peer in self.peers]
+        self._threads = [start_thread("listener", self._listen, peer) for peer in self._watched]
         self._threads += [start_thread("beat", self._beat), start_thread("judge", self._judge)]
 
     def tell(self, data: bytes, peer: int | None = None) -> None:
@@ -81,7 +106,7 @@ class Hub:
         """`gather` by way of the store, before there is a wire."""
         self.store.set(f"{name}{self.rank}", value)
         keys = [f"{name}{rank}" for rank in range(self.size)]
-        self.store.wait(keys, 6 * RENDEZVOUS)  # a host may still be downloading the model
+        self.store.wait(keys, join_timeout())
         return [bytes(found).decode() for found in self.store.multi_get(keys)]
 
     def _outward_address(self) -> str | None:
@@ -101,7 +126,7 @@ class Hub:
         self._ended.set()
         report = json.dumps({"kind": type(error).__name__, "error": str(error)}).encode()
         if self._sending.acquire(timeout=1):  # or a sender is stuck on a cut link
-            self._post(_GOODBYE if self.parted else _FAILURE + report, self.peers)
+            self._post(_GOODBYE if self.parted else _FAILURE + report, self._watched)
             self._sending.release()
         deadline = time.monotonic() + 1  # closing sooner could lose the message
         for gone in self._gone.values():
@@ -130,26 +155,18 @@ class Hub:
             self.watch.fail(EngineError(f"rank {peer} has died or closed its connection"))
 
     def _beat(self) -> None:
-        while not self._ended.wait(self._timeout / _BEATS):
+        while not self._ended.wait(self._timeout / CHECKS):
             with self._sending:
-                self._post(_BEAT, self.peers)
+                self._post(_BEAT, self._watched)
 
     def _judge(self) -> None:
         """Counts its own turns, not time, so a pause of this process is blamed on no other."""
-        while not self._ended.wait(self._timeout / _BEATS):
-            for peer in self.peers:
+        while not self._ended.wait(self._timeout / CHECKS):
+            for peer in self._watched:
                 self._missed[peer] += 1
-                if self._missed[peer] > _BEATS:
+                if self._missed[peer] > CHECKS:
                     silence = f"rank {peer} has not answered for {self._timeout:g} s"
                     self.watch.fail(EngineError(f"{silence}: its host or the link to it is down"))
-
-
-def _timeout() -> float:
-    text = os.environ.get(TIMEOUT_VARIABLE) or str(_DEFAULT_TIMEOUT)
-    with contextlib.suppress(ValueError):
-        if 1 <= (seconds := float(text)) <= 86400:
-            return seconds
-    raise ValueError(f"{TIMEOUT_VARIABLE} must be from 1 to 86400 seconds, not {text!r}")
 
 
 def _host() -> str:

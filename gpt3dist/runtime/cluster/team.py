@@ -1,11 +1,14 @@
 """The ranks of one model, among those that a launcher started on any number of hosts."""
 
+import json
 import os
+import threading
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
+from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.runtime.cluster.hub import Hub
@@ -34,6 +37,30 @@ class Team(Crew):
         self._store = dist.PrefixStore(f"replica{first}", hub.store)
         self._memory = memory_file()
         self._offers: list[dict[str, Any]] = []
+
+    def compare_checkpoints(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        """Ranks that opened the very same files, as on shared storage, need no comparison.
+
+        Otherwise the first rank of each copy checksums all of it.
+        """
+        copies = self.hub.gather([checkpoint.files.version, settings.tokenizer])
+        if all(copy == copies[0] for copy in copies):
+            return
+        content = None
+        if copies.index(copies[self.hub.rank]) == self.hub.rank:
+            abandoned = threading.Event()
+            try:
+                fingerprint = self.watch.race(lambda: checkpoint.fingerprint(abandoned))
+            finally:
+                abandoned.set()
+            content = json.dumps([fingerprint, checkpoint.further_settings()], sort_keys=True)
+        contents = self.hub.gather(content)
+        for rank, content in enumerate(contents):
+            if content not in (None, contents[0]):
+                raise ValueError(
+                    f"ranks 0 and {rank} differ in their model's weights, settings or tokenizer; "
+                    "give every host the same checkpoint"
+                )
 
     def gather(self, value: Any) -> list[Any]:
         return self.hub.gather(value)

@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from gpt3dist.checkpoint.record import Checkpoint
-from gpt3dist.runtime.cluster.hub import Hub
+from gpt3dist.runtime.cluster.hub import Hub, join_timeout, joining
 from gpt3dist.runtime.cluster.team import Team
 from gpt3dist.runtime.launcher import launched_rank, launched_ranks
 from gpt3dist.runtime.member import Member
@@ -54,10 +54,17 @@ def lead_or_serve(settings: Settings, opener: Callable[[], Checkpoint]) -> Team:
         hub.watch.on_error(lambda error: _exit(hub, error))
     if team.seat.number:
         try:
-            team.serve(Member(settings, opener(), team))
+            team.serve(_load(settings, opener(), team))
         except Exception as symptom:
             team.blame(symptom)
     return team
+
+
+def _load(settings: Settings, checkpoint: Checkpoint, team: Team) -> Member:
+    team.compare_checkpoints(settings, checkpoint)
+    member = Member(settings, checkpoint, team)
+    checkpoint.files.check()
+    return member
 
 
 def _check_size(settings: Settings, replicas: int) -> None:
@@ -73,7 +80,8 @@ def _store() -> dist.Store:
     if dist.group.WORLD is not None:
         store = dist.group.WORLD.get_group_store()
     else:
-        store, _, _ = next(dist.rendezvous("env://"))
+        with joining():
+            store, _, _ = next(dist.rendezvous("env://", timeout=join_timeout()))
     # torchrun's store outlives a restart of its workers.
     return dist.PrefixStore(f"gpt3dist{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 

@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import tempfile
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -22,9 +23,11 @@ from gpt3dist.runtime.crew import Crew, Seat
 from gpt3dist.runtime.host import memory_file
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.spawning import fill_standard_descriptors, spawn
+from gpt3dist.runtime.timeouts import EXIT_SECONDS, StopMonitor, timeout_seconds
 from gpt3dist.runtime.watch import failure_report, start_thread
 
 if TYPE_CHECKING:
+    from gpt3dist.checkpoint import Checkpoint
     from gpt3dist.model.config import GPT3Config
     from gpt3dist.runtime.links import Site
 
@@ -36,7 +39,8 @@ class Followers(Crew):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(Seat(tuple(range(settings.ranks)), 0))
-        self._unready = settings.ranks - 1
+        self._unready, timeout = settings.ranks - 1, timeout_seconds()
+        self._files_version = ""
         fill_standard_descriptors()
         self._memory = [memory_file() for _ in range(settings.pp)]  # one a stage
         # Made only if gloo or NCCL is needed. torch reopens it by name, even while freeing it.
@@ -57,10 +61,19 @@ class Followers(Crew):
         for reader, _ in pipes:
             reader.close()
         self._listener = start_thread("ranks", self._listen)
+        self._monitor = StopMonitor(timeout, self._processes, self._give_up)
+
+    def compare_checkpoints(self, settings: Settings, checkpoint: "Checkpoint") -> None:
+        """The others compare when they open theirs."""
+        self._files_version = checkpoint.files.version
 
     def agree(self, settings: Settings, config: "GPT3Config", capacity: Capacity) -> Capacity:
         """Fork the ranks, which then load their shards."""
-        orders = {"settings": dataclasses.asdict(settings), "capacity": vars(capacity)}
+        orders = {
+            "settings": dataclasses.asdict(settings),
+            "capacity": vars(capacity),
+            "files_version": self._files_version,
+        }
         with contextlib.suppress(OSError):  # the listener reports a dead supervisor
             self._control.send(json.dumps(orders).encode())
         return capacity
@@ -85,11 +98,8 @@ class Followers(Crew):
 
     def stop(self) -> None:
         super().stop()
-        if len(self.pids) == 1:  # it may still be importing, and not listening
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._supervisor.pid, signal.SIGKILL)
-        self._control.shutdown(socket.SHUT_RDWR)
-        self._supervisor.wait()
+        self._monitor.close()
+        self._end_ranks()
 
     def close(self) -> None:
         self._listener.join()
@@ -99,6 +109,26 @@ class Followers(Crew):
         for fd in self._memory:
             os.close(fd)
         Path(self._store).unlink(missing_ok=True)
+
+    def _processes(self) -> dict[int, str]:
+        ranks = {pid: f"rank {rank}" for rank, pid in enumerate(self.pids) if rank}
+        return ranks | {self._supervisor.pid: "the supervisor of the ranks"}
+
+    def _give_up(self, error: EngineError) -> None:
+        self.watch.fail(error)
+        self._end_ranks()  # rank 0 may be blocked on a stopped rank's full pipe
+
+    def _end_ranks(self) -> None:
+        """The supervisor is asked first, since only it can reap the ranks."""
+        supervisor = self._supervisor
+        self._control.shutdown(socket.SHUT_RDWR)
+        forked = len(self.pids) > 1  # until then it may be importing, and not listening
+        for number in (signal.SIGCONT, signal.SIGKILL) if forked else (signal.SIGKILL,):
+            if supervisor.returncode is None:  # or its id could be another process's by now
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(supervisor.pid, number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                supervisor.wait(EXIT_SECONDS)
 
     def _listen(self) -> None:
         watch = self.watch

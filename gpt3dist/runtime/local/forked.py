@@ -12,7 +12,7 @@ import torch
 
 from gpt3dist.checkpoint.opening import open_checkpoint
 from gpt3dist.generation.runner import Capacity
-from gpt3dist.runtime.crew import Seat
+from gpt3dist.runtime.crew import Seat, require_version
 from gpt3dist.runtime.links import connect, local_site
 from gpt3dist.runtime.numa import cpus_of
 from gpt3dist.runtime.placement import device_of, make_backend, may_spin, shard_of
@@ -37,9 +37,11 @@ def follow(
         os.sched_setaffinity(0, cpus)
     links = connect(settings, number, local_site(settings, number, memory_fds, store), device, spin)
     checkpoint = open_checkpoint(settings.model, tokenizer=settings.tokenizer, lora=settings.lora)
+    require_version(checkpoint, orders["files_version"])
     ops = make_backend(settings, device, spin)
     shard = shard_of(settings, checkpoint.config, number)
     rank = Rank(shard, checkpoint.tensors, ops, links, capacity)
+    checkpoint.files.check()
     del checkpoint
     report(ready=number)
 

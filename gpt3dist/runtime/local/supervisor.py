@@ -26,7 +26,7 @@ def main(control: int, memory: list[int], store: str, inboxes: list[int]) -> NoR
     _signal_when_orphaned(signal.SIGKILL)
     from gpt3dist.runtime.local.forked import follow
 
-    _signal_when_orphaned(0)
+    _signal_when_orphaned(signal.SIGCONT)  # harmless, unless it must wake to kill the ranks
 
     def report(**fields: Any) -> None:
         with contextlib.suppress(OSError):  # rank 0 has gone

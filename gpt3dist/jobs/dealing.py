@@ -38,7 +38,7 @@ class Dealer:
                     break
                 hands.setdefault(index, []).append(row)
                 loads[index] += 1
-                sizes[row.number] = len(row.text or "")
+                sizes[row.number] = len(row.text)
                 held += sizes[row.number]
                 row = next(rows, None)
             for index, hand in hands.items():

@@ -17,4 +17,9 @@ _encode = json.JSONEncoder(
 
 def to_json(value: Any) -> str:
     """`value` may hold Completions and Scores."""
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _encode(value))
+    return escaped(_encode(value))
+
+
+def escaped(text: str) -> str:
+    """JSON text with the same value, and no character that is unsafe to write."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

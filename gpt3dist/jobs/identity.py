@@ -12,12 +12,9 @@ from typing import Any
 from gpt3dist.generator import Generator
 from gpt3dist.jobs.source import Source
 from gpt3dist.jobs.task import Task
+from gpt3dist.ops.numerics import instruction_set, numerics_id, same_bits
 
 _LONGEST_KEPT = 200  # characters of an option's value; a longer one is kept as its hash
-_REVISION = 3  # of the kernels' rounding; records from 0.1.0 have none, which counts as 1
-_STRETCH = 1024  # revision 3 changed attention over more positions than this
-# Instruction sets that give an older one's bits, except that zen5 has its own way with fp32.
-_ROUNDS_LIKE = {"avxvnni": "avx2", "zen5": "avx512bf16"}
 
 
 def _digest(value: Any) -> str:
@@ -40,31 +37,19 @@ def task_change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
 
 
 def _change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    def shown(value: Any) -> str:
-        return "unset" if value is None else json.dumps(value)
-
     changes = [
-        f"{name} {shown(saved.get(name))} (now {shown(now.get(name))})"
+        f"{name[:60]} {_quoted(saved.get(name))} (now {_quoted(now.get(name))})"
         for name in sorted({*saved, *now})
         if saved.get(name) != now.get(name)
     ]
-    return f"with {', '.join(changes)}" if changes else None
+    return f"with {', '.join(changes[:20])}" if changes else None
 
 
-def _has_own_bits(arithmetic: Mapping[str, Any]) -> bool:
-    plain_fp32 = arithmetic["dtype"] == "float32" and not arithmetic["quantize"]
-    return plain_fp32 and arithmetic["instruction set"] == "zen5"
-
-
-def _carried_over(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """A job outlives its release, and may move between instruction sets that round alike. One from
-    0.1.0 goes on with whatever its processor runs today."""
-    before, isa = saved.get("instruction set", ""), now["instruction set"]
-    alike = _ROUNDS_LIKE.get(before, before) == _ROUNDS_LIKE.get(isa, isa)
-    if "revision" in saved and (_has_own_bits(saved) or _has_own_bits(now)):
-        alike = False
-    revision = max(saved.get("revision", 1), _REVISION)  # a later release's job is refused
-    return saved | {"revision": revision, "instruction set": isa if alike else before}
+def _quoted(value: Any) -> str:
+    try:
+        return "unset" if value is None else json.dumps(value)[:_LONGEST_KEPT]
+    except RecursionError:  # a damaged record's
+        return "unreadable"
 
 
 class ModelIdentity:
@@ -73,44 +58,52 @@ class ModelIdentity:
     def __init__(self, generator: Generator, outputs: set[Path]) -> None:
         settings = generator.settings
         self._checkpoint = generator.checkpoint
-        self._reads_far = generator.config.max_positions > _STRETCH
         self._arithmetic = {
             "dtype": settings.dtype,
             "quantize": settings.quantize,
             "backend": settings.backend,
             "device": settings.device.partition(":")[0],
-            "instruction set": _instruction_set() if settings.backend == "native" else None,
-            "revision": _REVISION,
+            "instruction set": instruction_set(settings.backend),
         }
+        self._numerics = numerics_id(settings.backend)
         places = [place for place in (settings.model, settings.tokenizer, settings.lora) if place]
         files = [sorted(_stamps(Path(place), outputs)) for place in places]
-        self._files = _digest([places, files]) if settings.model else None
+        # The stamps go by name, so they must not vouch for files that replaced the loaded ones.
+        current = settings.model and not self._checkpoint.files.replaced()
+        self._files = _digest([places, files]) if current else None
+        self._further = _digest(self._checkpoint.further_settings())
         self._abandoned = threading.Event()
 
     def change(self, saved: Mapping[str, Any]) -> str | None:
         now = self._arithmetic
-        if change := _change(_carried_over(saved["arithmetic"], now), now):
+        before = {name: saved["arithmetic"].get(name) for name in now}
+        if same_bits(before["instruction set"], now["instruction set"]):
+            before["instruction set"] = now["instruction set"]
+        if change := _change(before, now):
             return change
-        untouched = self._files and saved["files"] == self._files
-        if untouched or saved["model"] == self._checkpoint.fingerprint():
+        if self._files and saved["files"] == self._files:
+            return None
+        # Another release may read other settings from the same files.
+        same = not self.has_numerics_of(saved) or saved.get("settings") == self._further
+        if same and saved["model"] == self._checkpoint.fingerprint():
             return None
         return "with a different model, adapter or tokenizer"
 
-    def rows_that_round_differently(self, saved: Mapping[str, Any]) -> str | None:
-        """Than in the release that started a job which is otherwise unchanged."""
-        now, revision = self._arithmetic, saved["arithmetic"].get("revision", 1)
-        if now["backend"] != "native":
-            return None
-        if revision < 2 and (_has_own_bits(now) or now["quantize"]):
-            return "remaining rows"
-        if revision < 3 and self._reads_far:
-            return f"remaining rows of more than {_STRETCH:,} tokens"
-        return None
+    def has_numerics_of(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the release that started the job would give the same remaining rows."""
+        return saved["arithmetic"].get("numerics") == self._numerics
 
     def describe(self) -> Future[dict[str, Any]]:
         def work() -> dict[str, Any]:
             model = self._checkpoint.fingerprint(self._abandoned)
-            return {"arithmetic": self._arithmetic, "model": model, "files": self._files}
+            arithmetic = self._arithmetic | {"numerics": self._numerics}
+            self._checkpoint.files.check()
+            return {
+                "arithmetic": arithmetic,
+                "model": model,
+                "files": self._files,
+                "settings": self._further,
+            }
 
         pool = ThreadPoolExecutor(1, "gpt3dist-fingerprint")
         future = pool.submit(work)
@@ -119,12 +112,6 @@ class ModelIdentity:
 
     def close(self) -> None:
         self._abandoned.set()
-
-
-def _instruction_set() -> str:
-    from gpt3dist.ops.native.library import Engine
-
-    return Engine().isa
 
 
 def _stamps(place: Path, outputs: set[Path]) -> Iterator[tuple[str, int, int, int]]:

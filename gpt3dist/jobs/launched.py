@@ -1,14 +1,18 @@
-"""Replicas under torchrun: each run of tp * pp ranks is one, and rank 0 deals them the rows."""
+"""Replicas under torchrun: each run of tp * pp ranks is one, and rank 0 deals them the rows.
 
-import pickle
+Messages are JSON, so that nothing which crosses the network can run code.
+"""
+
+import json
 import threading
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpt3dist.errors import EngineError
+from gpt3dist.generation.options import check_options
 from gpt3dist.generator import Generator
 from gpt3dist.jobs.replica import Deliver, LocalReplica
 from gpt3dist.jobs.source import Row
-from gpt3dist.jobs.task import Task
+from gpt3dist.jobs.task import Answer, Task
 
 if TYPE_CHECKING:
     from gpt3dist.runtime.cluster.hub import Hub
@@ -30,11 +34,17 @@ def serve_rows(engine: dict[str, Any], dp: int) -> NoReturn:
         if isinstance(message, Exception):
             hub.blame(message)
         else:
-            hub.tell(pickle.dumps(message))
+            hub.tell(_encoded([(x.number, x.line.decode(), x.failed, x.tokens) for x in message]))
 
-    replica = LocalReplica(generator, pickle.loads(hub.hear(0)), deliver)
+    fields = json.loads(hub.hear(0))
+    task = Task(**fields | {"options": check_options(fields["options"])})
+    replica = LocalReplica(generator, task, deliver)
     while True:
-        replica.send(pickle.loads(hub.hear(0)))
+        replica.send([Row(*row) for row in json.loads(hub.hear(0))])
+
+
+def _encoded(message: Any) -> bytes:
+    return json.dumps(message, default=dict).encode()
 
 
 class LaunchedReplica:
@@ -42,11 +52,11 @@ class LaunchedReplica:
 
     def __init__(self, hub: "Hub", rank: int, task: Task, deliver: Deliver) -> None:
         self._hub, self._rank, self._deliver = hub, rank, deliver
-        hub.tell(pickle.dumps(task), rank)
+        hub.tell(_encoded(vars(task)), rank)
         threading.Thread(target=self._listen, name="gpt3dist-replica", daemon=True).start()
 
     def send(self, rows: list[Row]) -> None:
-        self._hub.tell(pickle.dumps(rows), self._rank)
+        self._hub.tell(_encoded(rows), self._rank)
 
     def close(self) -> None:
         """It ends with rank 0's Generator."""
@@ -54,6 +64,7 @@ class LaunchedReplica:
     def _listen(self) -> None:
         try:
             while True:
-                self._deliver(pickle.loads(self._hub.hear(self._rank)))
+                answers = json.loads(self._hub.hear(self._rank))
+                self._deliver([Answer(n, line.encode(), *rest) for n, line, *rest in answers])
         except Exception as error:
             self._deliver(EngineError(str(error)))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import subprocess
 import sys
 import threading
 from multiprocessing.connection import Connection, Pipe
@@ -13,9 +14,11 @@ from gpt3dist.generator import Generator
 from gpt3dist.jobs.replica import Deliver, LocalReplica
 from gpt3dist.jobs.source import Row
 from gpt3dist.jobs.task import Task
+from gpt3dist.runtime.crew import require_version
 from gpt3dist.runtime.host import usable_cores
 from gpt3dist.runtime.settings import CPU_KV_SHARE, parse_kv_memory
 from gpt3dist.runtime.spawning import fill_standard_descriptors, spawn
+from gpt3dist.runtime.timeouts import EXIT_SECONDS, StopMonitor, timeout_seconds
 
 
 def share_of(engine: dict[str, Any], index: int, dp: int) -> dict[str, Any]:
@@ -41,22 +44,35 @@ class ProcessReplica:
     def __init__(
         self, engine: dict[str, Any], index: int, dp: int, task: Task, deliver: Deliver
     ) -> None:
-        self._index, self._deliver = index, deliver
+        self._index, self._deliver, timeout = index, deliver, timeout_seconds()
         fill_standard_descriptors()
         self._link, far = Pipe()
         with far:
             self._process = spawn(__name__, [far.fileno()], descriptor=far.fileno())
         self._listener = threading.Thread(target=self._listen, name="gpt3dist-replica", daemon=True)
         self._listener.start()
+        named = {self._process.pid: f"replica {index}"}
+        self._monitor = StopMonitor(timeout, lambda: named, self._give_up)
         self._post((engine, index, dp, task))
+
+    def require_version(self, version: str) -> None:
+        """Of the first replica's files. Call it once, before `send`."""
+        self._post(version)
 
     def send(self, rows: list[Row]) -> None:
         self._post(rows)
 
     def close(self) -> None:
+        self._monitor.close()
         self._process.kill()  # its ranks go with it
-        self._listener.join()
-        self._link.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(EXIT_SECONDS)
+            self._listener.join()
+            self._link.close()
+
+    def _give_up(self, error: EngineError) -> None:
+        self._deliver(error)
+        self._process.kill()  # a send may be blocked on its full socket
 
     def _post(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # the listener reports a dead replica
@@ -93,7 +109,9 @@ def main(descriptor: int) -> None:
 
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (the first replica's bar and warnings do)
     try:
-        replica = LocalReplica(Generator(**share_of(engine, index, dp)), task, deliver)
+        generator = Generator(**share_of(engine, index, dp))
+        require_version(generator.checkpoint, inbox.get())
+        replica = LocalReplica(generator, task, deliver)
         while True:
             replica.send(inbox.get())
     except Exception as error:

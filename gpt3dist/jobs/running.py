@@ -68,7 +68,7 @@ def run_job(
         if not generator and launched_rank():  # it touches no file
             serve_rows(engine, dp)
         source = Source(Path(input).expanduser(), format)
-        task = Task(source.format, options, score)
+        task = Task(source.format, options, score, source.has_numeric_ids)
         job = describe_task(source, task)
         out = stack.enter_context(_opened(Path(output).expanduser(), source, overwrite))
         _refuse(out, out.saved and task_change(out.saved, job))
@@ -84,6 +84,9 @@ def run_job(
             replica = ProcessReplica(engine, index, dp, task, dealer.inbox(index))
             dealer.replicas[index] = stack.enter_context(closing(replica))
         generator = generator or stack.enter_context(Generator(**share_of(engine, 0, dp)))
+        for other in dealer.replicas.values():
+            if isinstance(other, ProcessReplica):
+                other.require_version(generator.checkpoint.files.version)
         generator.submit([], score=score, **options)  # options that would fail every row
         identity = stack.enter_context(closing(ModelIdentity(generator, out.files)))
         _refuse(out, out.saved and identity.change(out.saved))
@@ -92,12 +95,10 @@ def run_job(
 
         if out.saved:
             out.resume()
-            changed = identity.rows_that_round_differently(out.saved)
-            if changed and out.rows < source.count:
+            if out.rows < source.count and not identity.has_numerics_of(out.saved):
                 logging.getLogger("gpt3dist").warning(
-                    "this job was started by an earlier release, which rounded differently, so its "
-                    "%s can differ from an unbroken run's; see the changelog",
-                    changed,
+                    "this job was started by another release, so its remaining rows can differ "
+                    "from an unbroken run's; see the changelog"
                 )
         writer = _Writer(out, source, job, None if out.saved else identity.describe())
         rows = itertools.islice(source.rows(), out.rows, None)

@@ -1,17 +1,19 @@
 """A job's input file, as numbered rows of text."""
 
 import hashlib
-import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpt3dist.arguments import one_of
+from gpt3dist.jobs.fields import split_fields
 
 FORMATS = ("auto", "jsonl", "text")
 MAX_ROW_CHARACTERS = 4_000_000
+_KEPT_CHARACTERS = 4096  # of a row over the limit, in which to look for its id
 
 _OTHER_KINDS = {
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "is compressed; unpack it first",
@@ -21,12 +23,15 @@ _OTHER_KINDS = {
     (b"\xff\xfe", b"\xfe\xff"): "is UTF-16 text; save it as UTF-8",
 }
 _AS_TEXT = "pass --format text to take each line as a prompt"
+_NUMERIC = re.compile(r'\d|"\d+"')  # the JSON text of an id that a line number could be taken for
+_NUMERIC_ID = re.compile(rf'"id"\s*:\s*(?:{_NUMERIC.pattern})')
 
 
 class Row(NamedTuple):
     number: int  # from 0; blank lines are not rows
     line: int  # from 1
-    text: str | None  # None if it is over the limit
+    text: str
+    too_long: bool = False  # then `text` is only its start
 
 
 class Source:
@@ -45,6 +50,7 @@ class Source:
         self.format = self._recognised() if format == "auto" else format
         if self.format == "jsonl" and self.count:
             self._check_json()
+        self.has_numeric_ids = self.format == "jsonl" and any(map(_has_numeric_id, self.rows()))
 
     def rows(self) -> Iterator[Row]:
         # Bytes that are not UTF-8 become surrogates, and fail their row alone.
@@ -53,11 +59,13 @@ class Source:
             while text := file.readline(MAX_ROW_CHARACTERS + 1):
                 line += 1
                 too_long = len(text) > MAX_ROW_CHARACTERS and text[-1] != "\n"
-                while too_long and text and text[-1] != "\n":
-                    text = file.readline(MAX_ROW_CHARACTERS)
+                rest = text
+                while too_long and rest and rest[-1] != "\n":
+                    rest = file.readline(MAX_ROW_CHARACTERS)
                 text = text.lstrip("\ufeff")  # files joined with cat keep their marks
                 if too_long or text.strip():
-                    yield Row(number, line, None if too_long else text.removesuffix("\n"))
+                    kept = text[:_KEPT_CHARACTERS] if too_long else text.removesuffix("\n")
+                    yield Row(number, line, kept, too_long)
                     number += 1
 
     def check_unchanged(self) -> None:
@@ -67,9 +75,9 @@ class Source:
             )
 
     @staticmethod
-    def _stamp_of(path: Path) -> tuple[int, int]:
+    def _stamp_of(path: Path) -> tuple[int, int, int]:
         status = os.stat(path)
-        return status.st_size, status.st_mtime_ns
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _check_start(self, start: bytes) -> None:
         for signatures, complaint in _OTHER_KINDS.items():
@@ -79,7 +87,7 @@ class Source:
             raise ValueError(f"{self.path} holds binary data or UTF-16, not UTF-8 text")
 
     def _first(self) -> str:
-        return next((row.text or "" for row in self.rows()), "").strip()
+        return next((row.text for row in self.rows()), "").strip()
 
     def _recognised(self) -> str:
         suffix, first = self.path.suffix.lower(), self._first()
@@ -90,23 +98,28 @@ class Source:
 
     def _check_json(self) -> None:
         """One good row is enough; bad ones among them become error rows."""
-        values = (_parsed(row.text) for row in self.rows())
-        usable = any(isinstance(value, dict) and "prompt" in value for value in values)
-        first = self._first()
-        value = _parsed(first)
+        usable, first = any(map(_is_usable, self.rows())), self._first()
         if first == "[" or (not usable and (first == "{" or first.startswith("["))):
             problem = "is a JSON document, not JSON Lines; `jq -c '.[]'` puts a row on each line"
-        elif usable or not first:
+        elif usable:
             return
-        elif isinstance(value, dict):
-            problem = f'has no row with a "prompt" field; its first has {list(value)[:8]}'
+        elif (fields := split_fields(first)).is_object:
+            problem = f'has no row with a "prompt" field; its first has {list(fields.written)[:8]}'
         else:
-            problem = f'has no line like {{"prompt": "..."}}; {_AS_TEXT}'
+            problem = f'has no line like {{"prompt": "..."}}: {fields.problem}; {_AS_TEXT}'
         raise ValueError(f"{self.path} {problem}")
 
 
-def _parsed(text: str | None) -> Any:
-    try:
-        return json.loads(text or "")
-    except (ValueError, RecursionError):
-        return None
+def _is_usable(row: Row) -> bool:
+    """It runs, or its error row explains more than a refusal of the file could."""
+    if row.too_long:
+        return row.text.lstrip().startswith("{")
+    fields = split_fields(row.text)
+    return fields.is_object and ("prompt" in fields.written or fields.problem is not None)
+
+
+def _has_numeric_id(row: Row) -> bool:
+    """The search is only a quick filter: it also finds an "id" inside another field."""
+    if not _NUMERIC_ID.search(row.text):
+        return False
+    return bool(_NUMERIC.match(split_fields(row.text).written.get("id", "")))

@@ -1,6 +1,7 @@
 """From a row to a request, and from its result to a line of output."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -11,10 +12,14 @@ from gpt3dist.errors import EngineError, NoRoomError
 from gpt3dist.generation.options import CONSTRAINTS, OPTIONS, SCORE_OPTIONS, check_options
 from gpt3dist.generation.records import Completion
 from gpt3dist.generator import Generator
-from gpt3dist.jobs.encoding import to_json
+from gpt3dist.jobs.encoding import escaped, to_json
+from gpt3dist.jobs.fields import split_fields
 from gpt3dist.jobs.source import MAX_ROW_CHARACTERS, Row
 
 LINE_START = b'{"id": '
+ERROR_END = b'"}\n'  # a line with completions ends with a list instead
+_MISSING = ("null", "NaN")  # what table libraries write for a value that a row lacks
+_RESULT_FIELDS = ("completions", "error")
 _SAMPLING = {name for name, option in OPTIONS.items() if option["use"] == "sampling"}
 _BEAMS = {name for name, option in OPTIONS.items() if option["use"] == "beams"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -40,24 +45,19 @@ class Task:
     format: str
     options: Mapping[str, Any]  # checked
     score: bool
+    numeric_ids: bool = False  # some row has one, so a line number cannot serve as an id
 
     def start(self, generator: Generator, rows: list[Row]) -> list[Started]:
         """Rows that have the job's own options go in one call, which is much cheaper."""
         common = {**self.options, "score": self.score}
         started, alike = [], []
         for row in rows:
-            head = f'{{"id": {row.line}'
+            fields, problem = self._fields(row)
+            head = self._head(row, fields)
             try:
-                fields = self._fields(row)
-                prompt, own = fields.pop("prompt", None), fields.pop("options", None)
-                taken = [name for name in ("completions", "error") if fields.pop(name, None)]
-                if fields:
-                    given = fields.pop("id", None)
-                    head = _head({"id": row.line if given is None else given} | fields)
-                if taken:
-                    raise ValueError(f'the field "{taken[0]}" is needed for the output; rename it')
-                if not isinstance(prompt, str | list):
-                    raise ValueError('the row needs a "prompt": a string, token ids or messages')
+                if problem:
+                    raise ValueError(problem)
+                prompt, own = (row.text, None) if self.format == "text" else _request(fields)
                 options = _seeded(common if own is None else _overridden(common, own), row)
             except (ValueError, TypeError) as error:
                 started.append(Started(row, head, _failed(error)))
@@ -87,22 +87,37 @@ class Task:
             message = to_json(f"line {row.line}: {reason}")
             return Answer(row.number, f'{head}, "error": {message}}}\n'.encode(), True, 0)
 
-    def _fields(self, row: Row) -> dict[str, Any]:
-        if row.text is None:
-            raise ValueError(f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters")
+    def _fields(self, row: Row) -> tuple[dict[str, str], str | None]:
+        """Each readable field's JSON text, and why the row cannot run, if it cannot."""
+        fields, _, problem = ({}, True, None) if self.format == "text" else split_fields(row.text)
         if not row.text.isascii() and _UNDECODED.search(row.text):
-            raise ValueError("the row is not UTF-8 text; save the file as UTF-8")
-        if self.format == "text":
-            return {"prompt": row.text}
-        try:
-            fields = json.loads(row.text)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"the row is not JSON (column {error.colno}: {error.msg})") from None
-        except RecursionError:
-            raise ValueError("the row is nested too deeply") from None
-        if not isinstance(fields, dict):
-            raise ValueError('the row must be a JSON object such as {"prompt": "..."}')
-        return fields
+            fields = {k: v for k, v in fields.items() if not _UNDECODED.search(k + v)}
+            problem = "the row is not UTF-8 text; save the file as UTF-8"
+        if row.too_long:
+            problem = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+        return fields, problem
+
+    def _head(self, row: Row, fields: dict[str, str]) -> str:
+        """The id and the copied fields, as they were written."""
+        if (row_id := fields.get("id", "null")) in _MISSING:
+            row_id = "null" if self.numeric_ids else str(row.line)
+        copied = "".join(
+            f", {to_json(name)}: {value}"
+            for name, value in fields.items()
+            if name not in ("id", "prompt", "options", *_RESULT_FIELDS)
+        )
+        return escaped(f'{{"id": {row_id}{copied}')
+
+
+def _request(fields: dict[str, str]) -> tuple[Any, Any]:
+    """A JSON row's prompt, and its own options or None."""
+    for name in _RESULT_FIELDS:
+        if fields.get(name, "null") not in (*_MISSING, '""', "[]"):
+            raise ValueError(f'the field "{name}" is needed for the output; rename it')
+    prompt, own = json.loads(fields.get("prompt", "null")), fields.get("options", "null")
+    if not isinstance(prompt, str | list):
+        raise ValueError('the row needs a "prompt": a string, token ids or messages')
+    return prompt, None if own in _MISSING else json.loads(own)
 
 
 def _submit(
@@ -128,22 +143,15 @@ def _seeded(options: dict[str, Any], row: Row) -> dict[str, Any]:
     return options | {"seed": row.number} if draws and options.get("seed") is None else options
 
 
-def _head(fields: dict[str, Any]) -> str:
-    try:
-        return to_json(fields)[:-1]
-    except (ValueError, RecursionError):
-        raise ValueError("a field holds NaN or an infinity, or is nested too deeply") from None
-
-
 def _overridden(inherited: dict[str, Any], own: Any) -> dict[str, Any]:
     """The row chooses the kind of request, and inherits only what applies to that kind."""
     if not isinstance(own, dict):
         raise ValueError('"options" must be a JSON object')
-    # Table libraries write null for what a row lacks, and 4.0 for 4.
+    # Table libraries write null or NaN for what a row lacks, and 4.0 for 4.
     own = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
         for name, value in own.items()
-        if value is not None
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
     }
     if not isinstance(score := own.pop("score", inherited["score"]), bool):
         raise ValueError("score must be true or false")

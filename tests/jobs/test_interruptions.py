@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from jobs.sample_files import mixed_rows, write_rows
+from jobs.sample_files import mixed_rows, read_rows, write_rows
 
 from gpt3dist import EngineError, Generator, run_job
 from gpt3dist.jobs.output import Output
@@ -66,14 +67,21 @@ def test_a_dead_rank_stops_the_job_without_failing_rows(unbroken, tiny, tmp_path
     finish(unbroken, tmp_path / "out", tiny)
 
 
-def test_a_dead_replica_stops_the_job(unbroken, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [(signal.SIGKILL, "was killed"), (signal.SIGSTOP, "has not answered for 1 s")],
+)
+def test_a_lost_replica_stops_the_job(unbroken, tiny, tmp_path, monkeypatch, sent, cause):
+    monkeypatch.setenv("GPT3DIST_TIMEOUT", "1")
+    engine = {"dp": 2, "device": "cpu", "kv_memory": "300KiB"}  # so that rows end a few at a time
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(
         subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
     )
-    after_first_write(monkeypatch, lambda: started[0].kill())
-    with pytest.raises(EngineError, match="replica 1 was killed"):
-        run_job(unbroken[0], tmp_path / "out", "random:tiny", dp=2, device="cpu", **OPTIONS)
+    after_first_write(monkeypatch, lambda: started[0].send_signal(sent))
+    with pytest.raises(EngineError, match=f"replica 1 {cause}"):
+        run_job(unbroken[0], tmp_path / "out", "random:tiny", **engine, **OPTIONS)
+    assert started[0].returncode == -signal.SIGKILL
     finish(unbroken, tmp_path / "out", tiny)
 
 
@@ -99,3 +107,61 @@ def test_an_input_that_changes_under_the_job_stops_it(tmp_path, monkeypatch):
     after_first_write(monkeypatch, lambda: write_rows(source, mixed_rows(12)))
     with pytest.raises(ValueError, match="changed while"):
         run_job(source, tmp_path / "out", "random:tiny", kv_memory="300KiB", **OPTIONS)
+
+
+def replace(out):
+    out.with_name("notes").write_text("my notes\n")
+    out.with_name("notes").replace(out)
+
+
+def write_at(offset, data):
+    def action(out):
+        with out.open("r+b") as file:
+            file.seek(offset, os.SEEK_END if offset == 0 else os.SEEK_SET)
+            file.write(data)
+
+    return action
+
+
+@pytest.mark.parametrize(
+    ("action", "cause", "resumable"),
+    [
+        (os.unlink, "deleted", True),
+        (lambda out: shutil.rmtree(out.parent), "deleted", True),
+        (lambda out: out.rename(out.with_name("moved")), "moved", True),
+        (lambda out: os.truncate(out, 0), "truncated", True),
+        (lambda out: os.truncate(out, 30), "truncated", True),
+        (replace, "replaced", False),
+        (write_at(0, b"more\n"), "added to", False),
+        (write_at(9, b"X"), "edited", False),
+    ],
+)
+def test_success_means_that_the_output_is_whole(
+    tiny, tmp_path, monkeypatch, action, cause, resumable
+):
+    source, out = write_rows(tmp_path / "in.jsonl", mixed_rows(20)), tmp_path / "folder" / "out"
+    out.parent.mkdir()
+    after_first_write(monkeypatch, lambda: action(out))
+    with pytest.raises(ValueError, match=f"{cause} .*while the job was running"):
+        run_job(source, out, tiny, **OPTIONS)
+    out.parent.mkdir(exist_ok=True)
+    if resumable:
+        assert run_job(source, out, tiny, **OPTIONS).rows == len(read_rows(out)) == 20
+    else:
+        with pytest.raises(ValueError, match="not what the job wrote"):
+            run_job(source, out, tiny, **OPTIONS)
+
+
+@pytest.mark.parametrize("action", [replace, lambda out: out.write_text("my notes\n")])
+def test_a_file_put_there_while_the_model_loads_is_left_alone(tmp_path, action):
+    with Output(out := tmp_path / "out", overwrite=False) as output:
+        action(out)
+        with pytest.raises(ValueError, match="while the job was running"):
+            output.begin({})
+    assert out.read_text() == "my notes\n"
+
+
+def test_deleting_the_record_does_not_spoil_the_output(unbroken, tiny, tmp_path, monkeypatch):
+    after_first_write(monkeypatch, (tmp_path / "out.job").unlink)
+    run_job(unbroken[0], tmp_path / "out", tiny, **OPTIONS)
+    assert (tmp_path / "out").read_bytes() == unbroken[1]

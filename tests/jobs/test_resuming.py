@@ -1,3 +1,5 @@
+import gzip
+import json
 import os
 import random
 import shutil
@@ -10,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import gpt3dist
 from gpt3dist import Generator, run_job
 from gpt3dist.checkpoint import Checkpoint
-from gpt3dist.checkpoint.shapes import PRESETS
 from gpt3dist.jobs.output import Output
 from gpt3dist.ops.native.library import ISA_VARIABLE, instruction_sets
 
@@ -106,7 +107,8 @@ def test_it_leaves_other_files_alone(job):
     job.refused("not a job's record")
     job.run(overwrite=True)
     whole = job.out.read_bytes()
-    for edited in (whole.replace(b"r3", b"r4"), whole + b'{"id": 1}\n', b"my notes"):
+    saved_again = whole.decode().encode("utf-16-le"), gzip.compress(whole, mtime=0)
+    for edited in (whole.replace(b"r3", b"r4"), whole + b'{"id": 1}\n', b"my notes", *saved_again):
         job.out.write_bytes(edited)
         job.refused("is not what the job wrote")
     job.record.write_bytes(job.record.read_bytes().replace(b": 1,", b": 2,", 1))
@@ -138,54 +140,50 @@ def test_version_1_resumes(tmp_path, monkeypatch):
     assert [row["id"] for row in read_rows(tmp_path / "out.jsonl")] == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(
-    ("before", "now", "engine", "warned"),
-    [
-        ("portable", "portable", {}, False),
-        ("portable", "portable", {"quantize": "int8"}, True),
-        ("avx2", "avxvnni", {}, False),
-        ("avx512bf16", "zen5", {}, True),
-        ("avx512bf16", "zen5", {"dtype": "bfloat16"}, False),
-    ],
-)
-def test_a_job_from_the_first_release_goes_on(
-    tmp_path, monkeypatch, caplog, before, now, engine, warned
-):
-    if now not in instruction_sets():
-        pytest.skip(f"this processor lacks {now}")
-    job = Job(tmp_path, "random:tiny")
-    monkeypatch.setenv(ISA_VARIABLE, before)
-    job.run(device="cpu", **engine)
-    whole = job.out.read_bytes()
-    job.out.write_bytes(kept := b"".join(whole.splitlines(keepends=True)[:7]))
-    record = job.record.read_bytes()
-    job.record.write_bytes(record.replace(b', "revision": 3', b""))
-    assert job.record.read_bytes() != record
-    monkeypatch.setenv(ISA_VARIABLE, now)
-    summary = job.run(device="cpu", **engine)
-    assert (summary.rows, summary.resumed) == (20, 7)
-    assert ("rounded differently" in caplog.text) == warned
-    assert job.out.read_bytes().startswith(kept if warned else whole)
-    caplog.clear()
-    assert job.run(device="cpu", **engine).resumed == 20
-    assert not caplog.text
+def test_a_job_that_0_3_started_on_a_real_model_resumes(tmp_path, monkeypatch, caplog):
+    """Its model lay elsewhere, so the fingerprint is compared. It was cut off in its third line."""
+    shutil.copytree(Path(__file__).with_name("release_0_3"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv(ISA_VARIABLE, "portable")
+    out, model = tmp_path / "out.jsonl", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    stored, options = out.read_bytes(), {"max_new_tokens": 3, "stop": ["\n"]}
+    summary = run_job(tmp_path / "in.jsonl", out, model, dtype="float32", device="cpu", **options)
+    assert (summary.rows, summary.resumed, summary.failed) == (5, 2, 1)
+    assert out.read_bytes().startswith(stored)
+    assert [row["id"] for row in read_rows(out)] == ["a", 2, "c", "d", "e"]
+    assert caplog.text.count("another release") == 1
 
 
-@pytest.mark.parametrize("positions", [1024, 1025])
-def test_a_job_from_before_attention_had_stretches_goes_on(
-    tmp_path, monkeypatch, caplog, positions
-):
-    monkeypatch.setitem(PRESETS["tiny"], "n_positions", positions)
-    job = Job(tmp_path, "random:tiny")
-    job.run(device="cpu")
-    whole, record = job.out.read_bytes(), job.record.read_bytes()
+@pytest.mark.parametrize("numerics", [None, "native-1", "native-99"])
+def test_other_numerics_give_one_warning_while_rows_remain(job, caplog, numerics):
+    job.run()
+    whole, (header, marks) = job.out.read_bytes(), job.record.read_bytes().split(b"\n", 1)
+    saved = json.loads(header)
+    saved["arithmetic"]["numerics"] = numerics or saved["arithmetic"]["numerics"]
+    job.record.write_bytes(json.dumps(saved).encode() + b"\n" + marks)
     job.out.write_bytes(b"".join(whole.splitlines(keepends=True)[:7]))
-    job.record.write_bytes(record.replace(b'"revision": 3', b'"revision": 4'))
-    job.refused("revision 4", device="cpu")
-    job.record.write_bytes(record.replace(b'"revision": 3', b'"revision": 2'))
-    assert job.run(device="cpu").resumed == 7
+    assert (job.run().resumed, job.run().resumed) == (7, 20)
     assert job.out.read_bytes() == whole
-    assert ("rows of more than 1,024 tokens" in caplog.text) == (positions > 1024)
+    assert caplog.text.count("another release") == (numerics is not None)
+
+
+def test_weights_replaced_after_loading_are_not_taken_for_the_jobs(tmp_path):
+    gpt3dist.convert("random:tiny", folder := tmp_path / "model")
+    [file] = folder.glob("*.safetensors")
+    with Generator(folder, device="cpu") as generator:
+        save_file({name: x + 1 for name, x in load_file(file).items()}, tmp_path / "new")
+        (tmp_path / "new").replace(file)
+        (job := Job(tmp_path, generator)).run()
+    job.refused("different model", model=folder, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.TSV", "out.json", "out.parquet", "out.jsonl.gz"])
+def test_a_name_that_promises_another_format_is_refused_unless_the_job_is_under_way(job, name):
+    first, job.out, job.record = job.out, job.out.with_name(name), job.out.with_name(f"{name}.job")
+    job.refused("JSON Lines.*jsonl")
+    run_job(job.input, first, job.model, max_new_tokens=5)
+    first.rename(job.out)
+    first.with_suffix(".job").rename(job.record)
+    assert job.run().resumed == 20
 
 
 @pytest.mark.parametrize("sets", [("avx2", "avxvnni"), ("zen5", "avx512bf16")])
@@ -201,11 +199,8 @@ def test_a_job_moves_between_instruction_sets_that_round_alike(tmp_path, monkeyp
     whole = job.out.read_bytes()
     job.out.write_bytes(b"".join(whole.splitlines(keepends=True)[:7]))
     monkeypatch.setenv(ISA_VARIABLE, sets[1])
-    if "zen5" in sets and not engine:
-        job.refused("instruction set", **settings)
-    else:
-        assert job.run(**settings).resumed == 7
-        assert job.out.read_bytes() == whole
+    assert job.run(**settings).resumed == 7
+    assert job.out.read_bytes() == whole
 
 
 def test_the_record_never_replaces_the_input(tiny, tmp_path):

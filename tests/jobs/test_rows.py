@@ -11,11 +11,11 @@ from gpt3dist.jobs.source import MAX_ROW_CHARACTERS
 
 @pytest.fixture
 def run(tiny, tmp_path):
-    def run(rows, name="in.jsonl", generator=tiny, **options):
+    def run(rows, name="in.jsonl", generator=tiny, read=read_rows, **options):
         source, out = tmp_path / name, tmp_path / "out"
         source.write_bytes(rows) if isinstance(rows, bytes) else write_rows(source, rows)
         run_job(source, out, generator, overwrite=True, **{"max_new_tokens": 5} | options)
-        return read_rows(out)
+        return read(out)
 
     return run
 
@@ -72,13 +72,58 @@ def test_other_fields_pass_through(run):
     assert row.pop("completions") and row == extras
 
 
+def test_ids_and_copied_fields_come_back_as_written(run, tmp_path):
+    """NaN is how json.dumps writes a value that a pandas row lacks."""
+    values = ["1.10", "NaN", "-Infinity", "1e400", "0.12345678901234567890123", "-0", "1E3"]
+    values += ["9" * 5000, '"\\u00e9"', '{"a":[1.50 , NaN]}', "[" * 100 + "]" * 100]
+    ids = [value.replace("NaN", "1") for value in values]
+    heads = [f'{{"id": {id}, "price": {value}, ' for id, value in zip(ids, values, strict=True)]
+    lacking = ['"options": NaN, "error": NaN', '"options": {"top_k": NaN}']
+    rows = [f'{head}"prompt": "Hi", {lacking[i % 2]}}}' for i, head in enumerate(heads)]
+    for line, head in zip(
+        run(rows, read=lambda out: out.read_text().splitlines()), heads, strict=True
+    ):
+        assert line.startswith(f'{head}"completions": ')
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        b'{"id": "c", "prompt": "Hi',
+        b'{"id": "c", "prompt": "Hi"},',
+        b'{"prompt": "caf\xe9", "id": "c"}',
+        b'{"x": ' + b'["]", ' * 5000 + b"1" + b"]" * 5000 + b', "id": "c", "prompt": "Hi"}',
+        b'{"id": "c", "prompt": "' + b"x" * MAX_ROW_CHARACTERS + b'"}',
+    ],
+    ids=["cut", "comma", "latin-1", "deep", "long"],
+)
+def test_a_bad_row_keeps_its_id(run, row):
+    _, bad = run(b'{"prompt": "a"}\n' + row)
+    assert bad["id"] == "c" and bad["error"].startswith("line 2: ")
+
+
+@pytest.mark.parametrize("other", [2, 2.0, "2"])
+@pytest.mark.parametrize("row", ["not JSON", '{"id": 2', '{"prompt": 5}', '{"prompt": "b"}'])
+def test_a_row_without_an_id_never_takes_anothers(run, row, other):
+    out = run([{"id": "a", "prompt": "a"}, row, {"id": other, "prompt": "c"}])
+    assert [row["id"] for row in out] == ["a", None, other]
+
+
+def test_an_id_inside_another_field_is_no_rows_id(run):
+    assert run([{"prompt": "a", "user": {"id": 7}}])[0]["id"] == 1
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
         (b"[1]", "JSON object"),
         (b'{"prompt": 5}', 'needs a "prompt"'),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'{"prompt": "a", "x": NaN}', "NaN"),
+        (b'{"prompt": NaN}', 'needs a "prompt"'),
+        (b'{"prompt": "a", "prompt": "b"}', "two fields named 'prompt'"),
+        (b'{"prompt": "a", "error": 0}', "rename"),
+        (b'{"prompt": "a", "options": {"json_schema": "' + b"[" * 9000 + b'"}}', "json_schema"),
+        (b'{"prompt": ' + b"[" * 900 + b"]" * 900 + b"}", "nested more than 100"),
         (b'{"prompt": "a", "error": "old"}', "rename"),
         (b'{"prompt": "a", "options": 1}', '"options" must be'),
         (b'{"prompt": "a", "options": {"top_q": 1}}', "unknown option 'top_q'"),

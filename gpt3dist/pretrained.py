@@ -1,5 +1,6 @@
 """The model as a torch module that loads from, and saves to, any supported checkpoint."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from gpt3dist import checkpoint as checkpoints
 from gpt3dist.arguments import DTYPES, StrPath, dtype_name, one_of
+from gpt3dist.checkpoint.versions import Files
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model import gpt3
 from gpt3dist.model.layout import Shard
@@ -68,8 +70,16 @@ class GPT3Model(gpt3.GPT3Model):
         device = _device(device)
         group = _join(tp, device) if tp_group is None else as_group(tp_group)
         ops = TorchBackend(getattr(torch, config.dtype), device=device)
-        self = cls(Shard(config, group.size, group.rank), source.tensors, ops, group)
-        self.source = replace(source, config=config, tensors={})
+        self = cls(
+            Shard(config, group.size, group.rank), source.tensors_for(config.dtype), ops, group
+        )
+        source.files.check()
+        # Read now: by the time of `save_pretrained` a trainer may have replaced the folder.
+        with contextlib.suppress(CheckpointError):  # raised again to whoever needs the tokenizer
+            source = replace(source, tokenizer=source.load_tokenizer())
+        self.source = replace(
+            source, config=config, tensors={}, computed={}, fingerprinted={}, files=Files()
+        )
         self.sequence_parallel, self.jit_fusion = sequence_parallel, jit_fusion
         self.activation_checkpointing = activation_checkpointing
         return self.eval()

@@ -1,6 +1,7 @@
 """Writing a checkpoint in another format."""
 
 import dataclasses
+import logging
 from pathlib import Path
 
 import torch
@@ -18,11 +19,14 @@ from gpt3dist.checkpoint.naming import check_names, checked
 from gpt3dist.checkpoint.opening import open_checkpoint
 from gpt3dist.checkpoint.quantized import dequantized, quantized
 from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.checkpoint.rounding import is_finer_than, rounded
 from gpt3dist.checkpoint.target import Target
 from gpt3dist.checkpoint.writing import new_folder
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.text import Tokenizer
+
+log = logging.getLogger("gpt3dist")
 
 _TARGETS = {"hf": to_hf, "megatron": to_megatron, "modelscope": to_modelscope}
 
@@ -92,6 +96,13 @@ def _target(
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     specs = canonical_tensors(config)
     check_names(specs, [name for name in tensors if not name.endswith("_scale")], "the model")
+    if dtype in (None, "auto") and not quantize and _has_fine_adapter(checkpoint):
+        log.warning(
+            "writing float32, since the adapter's updates are smaller than the steps of %s; "
+            "give that dtype to have them rounded stochastically",
+            config.dtype,
+        )
+        dtype = "float32"
     recast = dtype not in (None, "auto")
     config = dataclasses.replace(config, dtype=dtype) if recast else config  # type: ignore[arg-type]
     floats = getattr(torch, config.dtype)
@@ -103,9 +114,17 @@ def _target(
             continue
         if quantize and name.startswith("layers.") and len(spec.shape) == 2:
             tensors |= quantized(name, tensor)
-        else:
-            tensors[name] = _cast(name, tensor, floats) if recast else tensor
+        elif name in checkpoint.computed:
+            tensors[name] = _cast(name, rounded(name, tensor, floats), floats)
+        elif recast:
+            tensors[name] = _cast(name, tensor, floats)
     return _TARGETS[to](dataclasses.replace(checkpoint, config=config, tensors=tensors), tp)
+
+
+def _has_fine_adapter(checkpoint: Checkpoint) -> bool:
+    stored = getattr(torch, checkpoint.config.dtype)
+    merged = checkpoint.computed if checkpoint.adapted else ()
+    return any(is_finer_than(checkpoint.tensors[name], stored) for name in merged)
 
 
 def _cast(name: str, tensor: Stored, dtype: torch.dtype) -> Stored:
@@ -114,6 +133,6 @@ def _cast(name: str, tensor: Stored, dtype: torch.dtype) -> Stored:
             raise CheckpointError(f"{name} has values too large for float16; use bfloat16")
         return values
 
-    if dtype == torch.float16 and tensor.dtype != dtype:
+    if dtype == torch.float16:
         return lazy.elementwise(tensor, within_range, dtype)
     return lazy.cast(tensor, dtype)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpt3dist.checkpoint.lazy import Stored, bits, row_blocks
+from gpt3dist.checkpoint.lazy import Stored, bits, cast, row_blocks
 from gpt3dist.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -81,8 +81,9 @@ def fingerprint(checkpoint: "Checkpoint", abandoned: threading.Event | None) -> 
     settings = [config, values["eos_ids"], values["bos_id"], generation]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     preset = checkpoint.format == "random" and not checkpoint.adapted  # settings fix its weights
-    for name in sorted(() if preset else checkpoint.tensors):
-        for block in _blocks(checkpoint.tensors[name]):
+    tensors = {} if preset else {**checkpoint.tensors, **values.get("tensors", {})}
+    for name, tensor in sorted(tensors.items()):
+        for block in _blocks(cast(tensor, checkpoint.computed.get(name, tensor.dtype))):
             if abandoned and abandoned.is_set():
                 raise CancelledError
             digest.update(zlib.crc32(block.data).to_bytes(4))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from gpt3dist.checkpoint.files import inside, read_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
-from gpt3dist.checkpoint.hf_config import config_from_hf, family_of
+from gpt3dist.checkpoint.hf_config import Settings, config_from_hf, family_of
+from gpt3dist.checkpoint.hf_files import INDEX, shards_by_tensor, weight_files
 from gpt3dist.checkpoint.lazy import Stored, equal
 from gpt3dist.checkpoint.naming import Naming
 from gpt3dist.checkpoint.quantized import check_scheme, pop_scales
@@ -14,19 +15,29 @@ from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.safetensors_file import read_safetensors
 from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
 from gpt3dist.errors import CheckpointError
+from gpt3dist.model.config import GPT3Config
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _STALE_BUFFERS = re.compile(
     r"(.*\.)?(h\.\d+\.attn\.(masked_)?bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
 )
 
 
+def read_config(settings: Settings) -> GPT3Config:
+    """Refuses whatever config.json alone shows to be unsupported."""
+    config = config_from_hf(settings)
+    check_scheme(quantization_scheme(settings))
+    return config
+
+
+def quantization_scheme(settings: Settings) -> Settings:
+    return settings.get("quantization_config") or settings.get("compression_config") or {}
+
+
 def read_hf(folder: Path) -> Checkpoint:
     settings = read_json(folder / "config.json")
-    config, naming = config_from_hf(settings), family_of(settings).naming
-    scheme = settings.get("quantization_config") or {}
-    check_scheme(scheme)
-    stored, layout = _read_weights(folder)
+    config, naming = read_config(settings), family_of(settings).naming
+    stored, layout = _read_weights(folder, settings)
     stored = {
         full_name(name, naming): tensor
         for name, tensor in stored.items()
@@ -35,7 +46,7 @@ def read_hf(folder: Path) -> Checkpoint:
     if config.tied_head:
         config = dataclasses.replace(config, tied_head=_drop_tied_head(stored, naming))
     if scales := pop_scales(naming.entries(config), stored):
-        layout += f", int8 ({scheme.get('quant_method', 'smoothquant')})"
+        layout += f", int8 ({quantization_scheme(settings).get('quant_method', 'smoothquant')})"
     # As in transformers, config.json gives generation options only if it is alone.
     ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id")}
     generation = read_json(folder / "generation_config.json", optional=True) or settings
@@ -46,12 +57,20 @@ def read_hf(folder: Path) -> Checkpoint:
         family=settings["model_type"],
         config=config,
         tensors=naming.unpack(config, stored, folder) | scales,
+        other_eos_ids=generation_fields(ids, config.vocab_size)["eos_ids"],
         **generation_fields(generation, config.vocab_size),
     )
 
 
 def read_weight_file(path: Path) -> dict[str, Stored]:
-    return read_safetensors(path) if path.suffix == ".safetensors" else tensors_in(read_torch(path))
+    """Without the `_orig_mod.` that torch.compile puts before a compiled module's children."""
+    saved = (
+        read_safetensors(path) if path.suffix == ".safetensors" else tensors_in(read_torch(path))
+    )
+    tensors = {_COMPILED.sub("", name): tensor for name, tensor in saved.items()}
+    if len(tensors) < len(saved):
+        raise CheckpointError(f"{path} holds a tensor both with and without `_orig_mod.`")
+    return tensors
 
 
 def full_name(name: str, naming: Naming) -> str:
@@ -62,17 +81,20 @@ def full_name(name: str, naming: Naming) -> str:
     return prefix + name if name.partition(".")[0] in tops else name
 
 
-def _read_weights(folder: Path) -> tuple[dict[str, Stored], str]:
-    for name in _WEIGHT_FILES:
-        if (folder / name).exists():
-            return read_weight_file(folder / name), name
-        if (index := folder / f"{name}.index.json").exists():
-            files = sorted(set(read_json(index)["weight_map"].values()))
-            stored: dict[str, Stored] = {}
-            for file in files:
-                stored |= read_weight_file(inside(index, file))
-            return stored, f"{name} in {len(files)} shards"
-    raise CheckpointError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}, whole or with an index")
+def _read_weights(folder: Path, settings: Settings) -> tuple[dict[str, Stored], str]:
+    candidates = weight_files(settings)
+    name = next((name for name in candidates if (folder / name).exists()), None)
+    if name is None:
+        raise CheckpointError(f"{folder} has none of {', '.join(candidates)}")
+    if not name.endswith(INDEX):
+        return read_weight_file(folder / name), name
+    places = shards_by_tensor(read_json(folder / name), folder / name)
+    stored: dict[str, Stored] = {}
+    for file in (files := sorted(set(places.values()))):
+        for key, tensor in read_weight_file(inside(folder / name, file)).items():
+            if key not in stored or places.get(key) == file:  # of two copies, the listed one
+                stored[key] = tensor
+    return stored, f"{name.removesuffix(INDEX)} in {len(files)} shards"
 
 
 def _drop_tied_head(stored: dict[str, Stored], naming: Naming) -> bool:

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from gpt3dist.checkpoint.hf_keys import check_keys
 from gpt3dist.checkpoint.hf_rope import rope_context, rope_from_hf, rope_to_hf
-from gpt3dist.checkpoint.naming import Naming
+from gpt3dist.checkpoint.naming import MOST_LAYERS, Naming
 from gpt3dist.errors import CheckpointError, unsupported
-from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.config import MOST_POSITIONS, GPT3Config
 from gpt3dist.ops.interface import Activation
 
 Settings = Mapping[str, Any]
@@ -32,6 +33,12 @@ _GPT2_FIELDS = {
     "hidden_dropout": "resid_pdrop",
     "attention_dropout": "attn_pdrop",
 }
+_GPT2_ALIASES = {  # in transformers these override GPT-2's own names
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+}
 _LLAMA_FIELDS = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -45,14 +52,43 @@ _LLAMA_FIELDS = {
     "tied_head": "tie_word_embeddings",
     "attention_dropout": "attention_dropout",
 }
+_DERIVED = ("n_inner", "num_key_value_heads", "head_dim", "attention_dropout")  # when null
+_LARGEST = {
+    **dict.fromkeys(("vocab_size", "hidden_size", "ffn_hidden_size"), 1 << 24),
+    **dict.fromkeys(("num_attention_heads", "num_kv_heads", "head_size"), 1 << 16),
+    "num_layers": MOST_LAYERS,
+    "max_positions": MOST_POSITIONS,
+}
+
+
+def _fields(settings: Settings, names: Mapping[str, str]) -> dict[str, Any]:
+    """GPT3Config's fields, checked here so that an error has config.json's name for them."""
+    fields = {ours: settings[theirs] for ours, theirs in names.items()}
+    for ours, value in fields.items():
+        if value is None and names[ours] in _DERIVED:
+            continue
+        if most := _LARGEST.get(ours):
+            _check_size(f"{names[ours]} (the model's {ours})", value, most)
+        elif ours.endswith(("_epsilon", "_dropout")) and not (
+            type(value) in (int, float) and 0 <= value <= 1
+        ):
+            raise ValueError(
+                f"{names[ours]} (the model's {ours}) must be a number from 0 to 1, not {value!r}"
+            )
+    return fields
+
+
+def _check_size(name: str, value: Any, most: int, least: int = 1) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most:,}, not {value!r}")
 
 
 def _read_gpt2(settings: Settings) -> GPT3Config:
     if (activation := settings["activation_function"]) not in _GPT2_ACTIVATIONS:
         raise unsupported("activation_function", activation)
-    if settings.get("add_cross_attention"):
-        raise unsupported("add_cross_attention", True)
-    fields = {ours: settings[theirs] for ours, theirs in _GPT2_FIELDS.items()}
+    aliases = {own: settings[usual] for usual, own in _GPT2_ALIASES.items() if usual in settings}
+    settings = {**settings, **aliases}
+    fields = _fields(settings, _GPT2_FIELDS)
     fields["ffn_hidden_size"] = settings["n_inner"] or 4 * settings["n_embd"]
     return GPT3Config(
         **fields,
@@ -77,11 +113,17 @@ def _read_llama(settings: Settings) -> GPT3Config:
     if settings["hidden_act"] not in ("silu", "swish"):
         raise unsupported("hidden_act", settings["hidden_act"])
     kind, heads = settings["model_type"], settings["num_attention_heads"]
-    fields = {ours: settings[theirs] for ours, theirs in _LLAMA_FIELDS.items()}
+    fields = _fields(settings, _LLAMA_FIELDS)
     fields["num_kv_heads"] = settings["num_key_value_heads"] or heads
     fields["head_size"] = settings["head_dim"] or settings["hidden_size"] // heads
+    fields["attention_dropout"] = settings["attention_dropout"] or 0.0
     rope = rope_from_hf(settings, fields["head_size"])
-    fields["max_positions"] = rope_context(rope, fields["max_positions"])
+    if kind != "phi3" and rope.dims < fields["head_size"]:
+        # The other classes ignore the factor for plain RoPE, and fail on it for scaled RoPE.
+        if rope.kind != "default":
+            raise CheckpointError(f"{kind} has no partial_rotary_factor with {rope.kind} RoPE")
+        rope = dataclasses.replace(rope, dims=fields["head_size"])
+    fields["max_positions"] = min(rope_context(rope, fields["max_positions"]), MOST_POSITIONS)
     attention_bias = kind in ("llama", "qwen3") and bool(settings.get("attention_bias"))
     return GPT3Config(
         **fields,
@@ -101,12 +143,15 @@ def _read_windows(settings: Settings) -> tuple[int, ...]:
     window, qwen = settings.get("sliding_window"), kind.startswith("qwen")
     if not window or kind == "llama" or (qwen and not settings.get("use_sliding_window")):
         return ()
-    if types := settings.get("layer_types"):
+    _check_size("sliding_window", window, MOST_POSITIONS)
+    if kind != "phi3" and (types := settings.get("layer_types")):  # Phi-3's layers are all alike
         if len(types) != len(layers) or set(types) - {"sliding_attention", "full_attention"}:
             raise unsupported("layer_types", types)
         sliding = [name == "sliding_attention" for name in types]
     else:
-        sliding = [not qwen or layer >= settings["max_window_layers"] for layer in layers]
+        first = settings["max_window_layers"] if qwen else 0
+        _check_size("max_window_layers", first, MOST_POSITIONS, least=0)
+        sliding = [layer >= first for layer in layers]
     return tuple(window * flag for flag in sliding) if any(sliding) else ()
 
 
@@ -235,7 +280,7 @@ FAMILIES = {
 
 
 def family_of(settings: Settings) -> Family:
-    if (kind := settings.get("model_type")) not in FAMILIES:
+    if not isinstance(kind := settings.get("model_type"), str) or kind not in FAMILIES:
         raise CheckpointError(
             f"model_type {kind!r} is not supported; the supported types are {', '.join(FAMILIES)}"
         )
@@ -244,4 +289,5 @@ def family_of(settings: Settings) -> Family:
 
 def config_from_hf(settings: Settings) -> GPT3Config:
     family = family_of(settings)
+    check_keys(settings)
     return family.read({**family.defaults, **settings})

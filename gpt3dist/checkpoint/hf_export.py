@@ -20,6 +20,7 @@ from gpt3dist.checkpoint.target import Target, conformed, deinterleaved, differe
 from gpt3dist.errors import CheckpointError
 
 SHARD_BYTES = 5_000_000_000
+_PHI3_ROPES = ("default", "ntk", "longrope")
 
 
 def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
@@ -57,9 +58,11 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     config, rope = checkpoint.config, checkpoint.config.rope
     kinds = [kind for kind in FAMILIES if kind != "gpt2"] if rope else ["gpt2"]
     if rope and rope.dims < config.head_size:  # transformers' other classes rotate whole heads
-        if rope.kind not in ("default", "ntk", "longrope"):
+        if rope.kind not in _PHI3_ROPES:
             raise CheckpointError(f"Hugging Face cannot describe partial {rope.kind} RoPE")
         kinds = ["phi3"]
+    elif rope and rope.kind not in _PHI3_ROPES:
+        kinds.remove("phi3")
     kinds.sort(key=lambda kind: kind != checkpoint.family)
     candidates = [{"model_type": kind} | FAMILIES[kind].write(config) for kind in kinds]
     return min(candidates, key=lambda settings: len(differences(config, config_from_hf(settings))))

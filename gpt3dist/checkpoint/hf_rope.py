@@ -39,6 +39,8 @@ def rope_from_hf(config: Mapping[str, Any], head_size: int) -> RopeConfig:
     }
     name = str(given.get("rope_type", given.get("type", "default")))
     kind = _HF_ALIASES.get(name, name)
+    if kind == "yarn" and config.get("model_type") == "phi3":  # its first files' name for longrope
+        kind = "longrope"
     if kind not in _HF_FIELDS:
         known = ", ".join([*_HF_FIELDS, *_HF_ALIASES])
         raise CheckpointError(f"RoPE type {name!r} is not supported; the known types are {known}")

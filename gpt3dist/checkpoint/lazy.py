@@ -1,5 +1,6 @@
 """Tensors that are read only where they are indexed, and ways to rearrange them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -85,7 +86,7 @@ def split(source: Stored, sizes: Sequence[int], dim: int = 0) -> list[Stored]:
 
 def tiled(shape: Sequence[int], tiles: Sequence[tuple[Sequence[int], Stored]]) -> Lazy:
     """The tensor that `tiles`, each a corner and its content, cover exactly once."""
-    dtype = tiles[0][1].dtype
+    dtype = functools.reduce(torch.promote_types, {tile.dtype for _, tile in tiles})
 
     def pieces(index: Index) -> Iterator[tuple[Index, Tensor]]:
         origin = [part.start for part in index]

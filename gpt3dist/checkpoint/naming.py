@@ -19,7 +19,7 @@ from gpt3dist.model.layout import TensorSpec, canonical_tensors
 QKVOrder = Literal["stacked", "grouped", "interleaved"]
 
 _SPLIT_AXES = {"heads", "kv_heads", "ffn", "vocabulary"}
-_MOST_LAYERS = 4096
+MOST_LAYERS = 4096
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -68,8 +68,8 @@ class Naming:
     conv1d: bool = False  # the matrices of layers are [in, out]
 
     def entries(self, config: GPT3Config) -> dict[str, Entry]:
-        if config.num_layers > _MOST_LAYERS:  # a typo would fill memory with names
-            raise CheckpointError(f"{config.num_layers} layers are more than {_MOST_LAYERS}")
+        if config.num_layers > MOST_LAYERS:  # a typo would fill memory with names
+            raise CheckpointError(f"{config.num_layers} layers are more than {MOST_LAYERS}")
         entries: dict[str, Entry] = {}
         for name, spec in canonical_tensors(config).items():
             module, _, kind = name.rpartition(".")

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from gpt3dist.arguments import StrPath, dtype_name
 from gpt3dist.checkpoint.files import listed, read_json
 from gpt3dist.checkpoint.hf import read_hf
 from gpt3dist.checkpoint.locate import resolve, resolve_tokenizer
-from gpt3dist.checkpoint.lora import ADAPTER_CONFIG, merge_lora
+from gpt3dist.checkpoint.lora import merge_lora
+from gpt3dist.checkpoint.lora_config import ADAPTER_CONFIG
 from gpt3dist.checkpoint.megatron import is_megatron, read_megatron
 from gpt3dist.checkpoint.meta import read_meta
 from gpt3dist.checkpoint.modelscope import read_modelscope
@@ -21,7 +23,7 @@ from gpt3dist.checkpoint.presets import read_preset
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX
 from gpt3dist.checkpoint.versions import one_version
-from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized
+from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized, trimmed
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import Tokenizer, has_tokenizer, load_tokenizer
 
@@ -51,6 +53,8 @@ def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | 
             checkpoint = _with_tokenizer_in(adapter, merge_lora(checkpoint, adapter))
     if tokenizer is not None:
         checkpoint = _with_tokenizer(checkpoint, tokenizer)
+    if checkpoint.format == "modelscope":
+        checkpoint = _without_modelscope_padding(checkpoint, Path(location))
     return _with_stored_types(checkpoint)
 
 
@@ -63,8 +67,20 @@ def _blaming(source: StrPath) -> Iterator[None]:
         raise
     except KeyError as error:
         raise CheckpointError(f"{source} lacks the setting {error}") from error
+    except RecursionError:
+        raise CheckpointError(f"cannot open {source}: a setting is nested too deeply") from None
     except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, OSError) as error:
+        if _is_library_fault(error):
+            raise
         raise CheckpointError(f"cannot open {source}: {error}") from error
+
+
+def _is_library_fault(error: Exception) -> bool:
+    """A missing attribute is the files' doing only on a value that they can hold."""
+    if not isinstance(error, AttributeError):
+        return False
+    home = type(error.obj).__module__.partition(".")[0]
+    return isinstance(error.obj, type | ModuleType) or home not in ("builtins", "gpt3dist")
 
 
 def _read(location: str) -> Checkpoint:
@@ -109,6 +125,20 @@ def _without_padding(checkpoint: Checkpoint, supplied: Tokenizer | None) -> Chec
     return _with_tokenizer(checkpoint, tokenizer) if tokenizer and not supplied else checkpoint
 
 
+def _without_modelscope_padding(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """Its `vocab_size` counts Megatron's padding, which must take no share of the probability."""
+    if "unpadded_vocab_size" in read_json(folder / "config.json"):  # an export states the size
+        return checkpoint
+    try:
+        tokenizer = checkpoint.load_tokenizer()
+    except CheckpointError:  # raised again to whoever needs the tokenizer
+        return checkpoint
+    if tokenizer is None:
+        return checkpoint
+    size = max([tokenizer.vocab_size, *(token + 1 for token in checkpoint.eos_ids)])
+    return dataclasses.replace(trimmed(checkpoint, size), tokenizer=tokenizer)
+
+
 def _loader(path: StrPath, checkpoint: Checkpoint) -> Callable[[], Tokenizer]:
     kind, options = checkpoint.tokenizer_kind, checkpoint.tokenizer_options
     return functools.partial(load_tokenizer, path, kind, **options)
@@ -136,7 +166,8 @@ def _with_stored_types(checkpoint: Checkpoint) -> Checkpoint:
         if f"{name}_scale" not in tensors:
             raise CheckpointError(f"{name} is int8 and has no scale")
     candidates = ("layers.0.mlp.up.weight", "word_embeddings.weight", "final_norm.weight")
-    dtype = next(tensors[name].dtype for name in candidates if name not in int8)
+    name = next(name for name in candidates if name not in int8)
+    dtype = checkpoint.computed.get(name, tensors[name].dtype)
     types: dict[str, Any] = {
         "dtype": dtype_name(dtype),
         "quantization": "int8" if int8 else None,

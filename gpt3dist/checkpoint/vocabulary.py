@@ -13,20 +13,39 @@ from gpt3dist.checkpoint.files import read_json
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.quantized import dequantized
 from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.errors import CheckpointError
 
 _TABLES = ("word_embeddings.weight", "head.weight")
+_MOST_IDS = 1 << 24  # a mistyped id would otherwise fill memory with rows
 
 
 def resized(checkpoint: Checkpoint, size: int) -> Checkpoint:
     """With `size` vocabulary rows: further ones are dropped, and new ones are the mean row."""
-    tensors = dict(checkpoint.tensors)
+    tensors, computed = dict(checkpoint.tensors), dict(checkpoint.computed)
     if size != checkpoint.config.vocab_size:
+        if size > _MOST_IDS:
+            raise CheckpointError(f"a token id of {size - 1:,} is too large to be real")
         floats = dequantized(tensors, torch.float32)
         for name in filter(tensors.__contains__, _TABLES):
             tensors.pop(f"{name}_scale", None)
             tensors[name] = _with_rows(floats[name], size)
+            if tensors[name].dtype != floats[name].dtype:
+                computed.setdefault(name, floats[name].dtype)
     config = dataclasses.replace(checkpoint.config, vocab_size=size)
-    return dataclasses.replace(checkpoint, config=config, tensors=tensors, padded_from=None)
+    return dataclasses.replace(
+        checkpoint, config=config, tensors=tensors, computed=computed, padded_from=None
+    )
+
+
+def trimmed(checkpoint: Checkpoint, size: int) -> Checkpoint:
+    """Without the padding rows from `size` on, which the fingerprint still counts."""
+    if size >= checkpoint.config.vocab_size:
+        return checkpoint
+    tables = {name: checkpoint.tensors[name] for name in _TABLES if name in checkpoint.tensors}
+    padded = {"vocab_size": checkpoint.config.vocab_size, "tensors": tables}
+    return dataclasses.replace(
+        resized(checkpoint, size), fingerprinted={**checkpoint.fingerprinted, **padded}
+    )
 
 
 def grown(checkpoint: Checkpoint, size: int) -> Checkpoint:
@@ -43,10 +62,10 @@ def _with_rows(table: Stored, size: int) -> Stored:
         # NumPy adds in one order whatever the thread count, so every rank gets the same bits.
         blocks = (table[block].detach().float().cpu().numpy() for block in lazy.row_blocks(table))
         total = sum(block.sum(0, dtype="float64") for block in blocks)
-        return torch.tensor(total / rows).to(table.dtype)
+        return torch.tensor(total / rows).float()
 
     shape = (size - rows, width)
-    added = lazy.Lazy(shape, table.dtype, lambda index: mean().expand(shape)[index].clone())
+    added = lazy.Lazy(shape, torch.float32, lambda index: mean().expand(shape)[index].clone())
     return lazy.join([table, added])
 
 

@@ -6,6 +6,8 @@ from typing import Literal
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import Activation
 
+MOST_POSITIONS = 1 << 24  # RoPE takes positions in fp32, which holds no larger integer exactly
+
 
 @dataclass(frozen=True, kw_only=True)
 class GPT3Config:
@@ -49,6 +51,14 @@ class GPT3Config:
             value = getattr(self, name)
             if type(value) is not int or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if self.max_positions > MOST_POSITIONS:
+            raise ValueError(
+                f"max_position_embeddings must be at most {MOST_POSITIONS:,}, "
+                f"not {self.max_positions:,}"
+            )
+        for window in self.sliding_windows:
+            if type(window) is not int or not 0 <= window <= MOST_POSITIONS:
+                raise ValueError(f"a sliding window cannot be {window!r} tokens long")
         if self.num_attention_heads % self.num_kv_heads:
             raise ValueError(
                 f"{self.num_attention_heads} attention heads cannot share "

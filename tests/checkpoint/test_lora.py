@@ -23,6 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 TIED = {"tie_word_embeddings": True}
 BIASES = {"attention_bias": True}
 PATTERNS = {"rank_pattern": {"layers.1.self_attn.q_proj": 2}, "alpha_pattern": {"[kv]_proj": 3}}
+TOKENS = [256, 0, IDS[3]]
+BY_MODULE = {"embed_tokens": TOKENS, "lm_head": [7, 9]}
 CASES = {
     "plain": ("llama", {}, {}),
     "rslora-patterns": ("llama", {}, {"use_rslora": True, **PATTERNS}),
@@ -42,6 +44,18 @@ CASES = {
         TIED,
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     ),
+    "tokens": ("llama", {}, {"trainable_token_indices": TOKENS}),
+    "tokens-gpt2": ("gpt2", {}, {"trainable_token_indices": TOKENS}),
+    "tokens-by-module": ("llama", {}, {"trainable_token_indices": BY_MODULE}),
+    "tokens-tied-apart": ("llama", TIED, {"trainable_token_indices": BY_MODULE}),
+    "tokens-tied-head": ("llama", TIED, {"trainable_token_indices": {"lm_head": TOKENS}}),
+    "tokens-tied-alike": (
+        "llama",
+        TIED,
+        {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS}},
+    ),
+    "mica": ("llama", {}, {"init_lora_weights": "mica"}),
+    "nora": ("llama", {}, {"init_lora_weights": "nora"}),
     "lora-tied": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
 }
 

@@ -1,0 +1,69 @@
+"""Rounding weights that were computed in fp32, such as a merged LoRA, to 16 bits."""
+
+import functools
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
+
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 significand
+_SAMPLE = 1 << 16  # values that choose between the two roundings
+# Evenly spread values lie a quarter of a step from the nearest one on average. For a normally
+# distributed update, each 0.001 less means that rounding to nearest takes away 1% of it.
+_EVENLY_SPREAD = 0.245
+
+
+def rounded(name: str, exact: Stored, dtype: torch.dtype) -> Stored:
+    """`exact` in `dtype`, with the same bits in whatever slices it is read.
+
+    A 16-bit weight plus an update of less than half a step rounds back to that weight, so
+    rounding to nearest erases a lightly trained adapter. A matrix whose values cluster around
+    representable ones is therefore rounded stochastically, which keeps the update in
+    expectation. Representable values stay as they are.
+    """
+    if not _is_narrowed(exact, dtype):
+        return lazy.cast(exact, dtype)
+    step, (rows, columns) = 1 << _DROPPED_BITS[dtype], exact.shape
+
+    @functools.cache
+    def offsets() -> tuple[np.ndarray, np.ndarray] | None:
+        """A row's and a column's offset add up, modulo a step, to pairwise independent noise."""
+        if _distances(exact, dtype).mean() >= _EVENLY_SPREAD:
+            return None
+        random = np.random.RandomState(zlib.crc32(name.encode()))  # this stream is frozen
+        noise = random.randint(step, size=rows + columns, dtype=np.int32)
+        return noise[:rows], noise[rows:]
+
+    def read(index: Index) -> Tensor:
+        values = exact[index]
+        if (noise := offsets()) is None:
+            return values.to(dtype)
+        words = (noise[0][index[0], None] + noise[1][index[1]]) & (step - 1)
+        words += lazy.bits(values)
+        words &= -step
+        return torch.from_numpy(words).view(torch.float32).to(dtype)
+
+    return Lazy((rows, columns), dtype, read)
+
+
+def is_finer_than(exact: Stored, dtype: torch.dtype) -> bool:
+    """Whether a matrix carries, throughout, an update that is smaller than the steps of `dtype`."""
+    if not _is_narrowed(exact, dtype):
+        return False
+    distances = _distances(exact, dtype)
+    return bool(distances.mean() < _EVENLY_SPREAD and np.median(distances) > 0)
+
+
+def _is_narrowed(exact: Stored, dtype: torch.dtype) -> bool:
+    return dtype in _DROPPED_BITS and exact.dtype == torch.float32 and len(exact.shape) == 2
+
+
+def _distances(exact: Stored, dtype: torch.dtype) -> np.ndarray:
+    """From each value of the first rows to the nearest representable one, in steps."""
+    step = 1 << _DROPPED_BITS[dtype]
+    remainders = lazy.bits(exact[lazy.row_blocks(exact, _SAMPLE)[0]]) & (step - 1)
+    return np.minimum(remainders, step - remainders) / step

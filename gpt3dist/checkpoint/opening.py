@@ -23,7 +23,7 @@ from gpt3dist.checkpoint.presets import read_preset
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX
 from gpt3dist.checkpoint.versions import one_version
-from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized, trimmed
+from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized, without_zero_rows
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import Tokenizer, has_tokenizer, load_tokenizer
 
@@ -126,7 +126,8 @@ def _without_padding(checkpoint: Checkpoint, supplied: Tokenizer | None) -> Chec
 
 
 def _without_modelscope_padding(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
-    """Its `vocab_size` counts Megatron's padding, which must take no share of the probability."""
+    """Its `vocab_size` counts padding. Rows of zeros can outscore every real token, and would
+    take the probability that scores and beams depend on; trained rows are merely never chosen."""
     if "unpadded_vocab_size" in read_json(folder / "config.json"):  # an export states the size
         return checkpoint
     try:
@@ -136,7 +137,7 @@ def _without_modelscope_padding(checkpoint: Checkpoint, folder: Path) -> Checkpo
     if tokenizer is None:
         return checkpoint
     size = max([tokenizer.vocab_size, *(token + 1 for token in checkpoint.eos_ids)])
-    return dataclasses.replace(trimmed(checkpoint, size), tokenizer=tokenizer)
+    return dataclasses.replace(without_zero_rows(checkpoint, size), tokenizer=tokenizer)
 
 
 def _loader(path: StrPath, checkpoint: Checkpoint) -> Callable[[], Tokenizer]:

@@ -37,11 +37,13 @@ def resized(checkpoint: Checkpoint, size: int) -> Checkpoint:
     )
 
 
-def trimmed(checkpoint: Checkpoint, size: int) -> Checkpoint:
-    """Without the padding rows from `size` on, which the fingerprint still counts."""
+def without_zero_rows(checkpoint: Checkpoint, size: int) -> Checkpoint:
+    """Drops the rows from `size` on if they are all zeros. The fingerprint still counts them."""
     if size >= checkpoint.config.vocab_size:
         return checkpoint
     tables = {name: checkpoint.tensors[name] for name in _TABLES if name in checkpoint.tensors}
+    if any(table[size:,].any() for table in tables.values()):
+        return checkpoint
     padded = {"vocab_size": checkpoint.config.vocab_size, "tensors": tables}
     return dataclasses.replace(
         resized(checkpoint, size), fingerprinted={**checkpoint.fingerprinted, **padded}

@@ -4,8 +4,9 @@ SOURCES := setup.py $(wildcard csrc/*.* csrc/kernels/*.*)
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 LIBRARY := gpt3dist/ops/native/libgpt3dist.so
 ARGS ?= --tp 8
+WORKERS ?= 2
 
-.PHONY: install run test lint sanitize test-neon clean again
+.PHONY: install run test test-wheel lint sanitize test-neon clean again
 
 install: .venv/installed
 
@@ -13,7 +14,10 @@ run: .venv/installed
 	$(BIN)/python tools/generate.py $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+
+test-wheel: .venv/installed-dev
+	tests/wheel/run $(BIN)/python
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -47,6 +47,11 @@ class BuildLibrary(build_ext):
         return str(Path(*fullname.split(".")).with_suffix(".so"))
 
     def build_extension(self, ext: Extension) -> None:
+        target = self.get_ext_fullpath(ext.name)
+        if built := os.environ.get("GPT3DIST_LIBRARY"):  # spares `make test-wheel` a second compile
+            self.mkpath(str(Path(target).parent))
+            self.copy_file(built, target)
+            return
         # For sanitizers and cross builds; see the Makefile.
         flags = FLAGS + os.environ.get("GPT3DIST_CXXFLAGS", "").split()
         machine = os.environ.get("GPT3DIST_MACHINE", platform.machine())
@@ -67,7 +72,6 @@ class BuildLibrary(build_ext):
             objects = [
                 path for paths in pool.map(build, *zip(*jobs, strict=True)) for path in paths
             ]
-        target = self.get_ext_fullpath(ext.name)
         self.compiler.link_shared_object(objects, target, extra_postargs=flags, target_lang="c++")
 
 

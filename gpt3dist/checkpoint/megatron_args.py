@@ -1,46 +1,25 @@
 """Megatron's training `args`, to and from a GPT3Config."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from gpt3dist.checkpoint.hf_rope import rope_from_hf
+from gpt3dist.checkpoint.megatron_settings import Args, check_supported, refusal
 from gpt3dist.checkpoint.shapes import llama3_scaling
-from gpt3dist.errors import CheckpointError, unsupported
+from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import Activation
 
-Args = Mapping[str, Any]
-
-# Each changes the arithmetic if it is set to anything but the value given, or None.
-_UNSUPPORTED: dict[str, Any] = {
-    "num_experts": [1],  # Megatron-DeepSpeed's way to say none
-    "num_moe_experts": None,
-    "softmax_type": "vanilla",
-    "activation_func_clamp_value": None,
-    "glu_linear_offset": 0,
-    **dict.fromkeys(
-        (
-            "multi_latent_attention",
-            "quick_geglu",
-            "glu_activation",
-            "is_hybrid_model",
-            "hybrid_override_pattern",
-            "experimental_attention_variant",
-            "heterogeneous_layers_config_path",
-            "attention_output_gate",
-            "qk_l2_norm",
-            "no_rope_freq",
-            "use_mup",
-            "enable_mup",
-            "parallel_attn",
-            "embed_layernorm",
-            "use_alibi_position_embeddings",
-        ),
-        False,
-    ),
+_MOST_LAYERS = 4096
+# The names of `activation_func`, without a gate.
+_CORE_ACTIVATIONS = ("gelu", "fast_gelu", "gelu_pytorch_tanh", "squared_relu", "relu2")
+# LLaMA 3.1's scaling: Megatron-Bridge's names for what transformers calls the keys.
+_LLAMA3_SCALING = {
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "original_max_position_embeddings": "old_context_len",
 }
 _SAME_MEANING = {
     "hidden_size": "hidden_size",
@@ -58,23 +37,20 @@ _OPTIONAL = {
 }
 
 
-def check_supported(args: Args) -> None:
-    for name, neutral in _UNSUPPORTED.items():
-        if args.get(name) not in (None, neutral):
-            raise unsupported(name, args[name])
-
-
 def config_from_args(args: Args, vocab_size: int, *, legacy: bool = False) -> GPT3Config:
     """`legacy` is for the model code from before megatron-core."""
     args = {name: value for name, value in args.items() if value is not None}
     check_supported(args)
     args.setdefault("num_layers", args.get("encoder_num_layers"))
+    for name in _SAME_MEANING.values():
+        if type(args[name]) is not int or args[name] < 1:
+            raise refusal(name, args[name], "should be a positive integer")
     hidden, heads = args["hidden_size"], args["num_attention_heads"]
     head_size, biases = args.get("kv_channels", hidden // heads), args.get("add_bias_linear", True)
     groups = args.get("num_query_groups") if args.get("group_query_attention") else None
     normalization = args.get("normalization", "layernorm").lower()
     if normalization not in ("layernorm", "rmsnorm"):
-        raise unsupported("normalization", args["normalization"])
+        raise refusal("normalization", args["normalization"])
     return GPT3Config(
         **{ours: args[theirs] for ours, theirs in _SAME_MEANING.items()},
         **{ours: args[theirs] for ours, theirs in _OPTIONAL.items() if theirs in args},
@@ -107,22 +83,27 @@ def _activation(args: Args, legacy: bool) -> Activation:
         return "swiglu"
     if args.get("squared_relu"):
         return "squared_relu"
+    if legacy and (args.get("openai_gelu") or args.get("onnx_safe")):
+        return "gelu_tanh" if args.get("openai_gelu") else "gelu"
+    # Megatron's fused kernel and Transformer Engine's GELU both use the tanh form.
+    tanh = ("fast_gelu", "use_te_activation_func", "use_transformer_engine_op_fuser")
     fused = args.get("bias_gelu_fusion", True) and args.get("add_bias_linear", True)
-    return "gelu_tanh" if fused or (legacy and args.get("openai_gelu")) else "gelu"
+    return "gelu_tanh" if fused or any(map(args.get, tanh)) else "gelu"
 
 
 def _rope(args: Args, head_size: int) -> RopeConfig | None:
     kind = args.get("position_embedding_type", "learned_absolute")
     if kind != "rope" and not args.get("use_rotary_position_embeddings"):
         if kind != "learned_absolute":
-            raise unsupported("position_embedding_type", kind)
+            raise refusal("position_embedding_type", kind)
         return None
     scaling = None
     if args.get("use_rope_scaling"):
         scaling = llama3_scaling(args.get("rope_scaling_factor", 8.0))
+        scaling |= {key: args[name] for key, name in _LLAMA3_SCALING.items() if name in args}
     if (factor := args.get("rotary_seq_len_interpolation_factor", 1)) != 1:
         if scaling:
-            raise unsupported("use_rope_scaling and rotary_seq_len_interpolation_factor", factor)
+            raise refusal("use_rope_scaling and rotary_seq_len_interpolation_factor", factor)
         scaling = {"rope_type": "linear", "factor": factor}
     settings = {
         "rope_theta": float(args.get("rope_theta", args.get("rotary_base", 10000))),
@@ -137,8 +118,12 @@ def _windows(args: Args) -> tuple[int, ...]:
     if not (size := args.get("window_size")):
         return ()
     before, after = size
+    if before == -1:  # no limit
+        return ()
     if before < 0 or after:
-        raise unsupported("window_size", size)
+        raise refusal("window_size", size)
+    if args["num_layers"] > _MOST_LAYERS:
+        raise refusal("num_layers", args["num_layers"])
     layers, skip = range(1, args["num_layers"] + 1), args.get("window_attn_skip_freq")
     sliding = skip if isinstance(skip, list) else [not skip or n % skip for n in layers]
     return tuple(before + 1 if flag else 0 for flag in sliding)
@@ -194,21 +179,25 @@ def args_from_core(fields: Args, activation: str) -> dict[str, Any]:
 
     `activation` is the name of `activation_func`.
     """
+    check_supported(fields)
     gated = bool(fields.get("gated_linear_unit"))
-    if activation not in (("silu",) if gated else ("gelu", "squared_relu")):
+    if activation not in (("silu",) if gated else _CORE_ACTIVATIONS):
         raise CheckpointError(
             f"activation_func {activation} with gated_linear_unit={gated} is not supported"
         )
     length = fields.get("max_position_embeddings") or fields.get("max_sequence_length")
     factor = fields.get("scale_factor")  # Megatron-Bridge's LLaMA 3.1
+    interpolation = fields.get("seq_len_interpolation_factor")
     return {
+        "rotary_seq_len_interpolation_factor": interpolation,
         **fields,
         "max_position_embeddings": length or fields["seq_length"],
         "group_query_attention": True,
         "swiglu": gated,
-        "squared_relu": activation == "squared_relu",
+        "squared_relu": activation in ("squared_relu", "relu2"),
+        "fast_gelu": activation in ("fast_gelu", "gelu_pytorch_tanh"),
         "bias_gelu_fusion": bool(fields.get("bias_activation_fusion")),
         "untie_embeddings_and_output_weights": not fields["share_embeddings_and_output_weights"],
-        "use_rope_scaling": bool(factor and factor != 1) or fields.get("rope_scaling") is True,
+        "use_rope_scaling": bool(factor and factor != 1) or bool(fields.get("rope_scaling")),
         "rope_scaling_factor": factor or fields.get("rope_scaling_factor"),
     }

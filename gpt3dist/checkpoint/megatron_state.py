@@ -1,5 +1,6 @@
 """Megatron's tensor names, and canonical tensors from its ranks' state dicts."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -7,7 +8,8 @@ import torch
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.lazy import Stored
-from gpt3dist.checkpoint.megatron_args import Args, config_from_args, zero_centered
+from gpt3dist.checkpoint.megatron_args import config_from_args, zero_centered
+from gpt3dist.checkpoint.megatron_settings import Args
 from gpt3dist.checkpoint.naming import Naming, QKVOrder
 from gpt3dist.model.config import GPT3Config
 
@@ -15,7 +17,8 @@ State = Mapping[str, Stored]
 
 _QKV = ("attention.query", "attention.key", "attention.value")
 _LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d+(?=\.)")
-_NOT_WEIGHTS = re.compile(r"_extra_state|\.inv_freq$|^word_embeddings_for_head\.")
+_NOT_WEIGHTS = re.compile(r"_extra_state|\.inv_freq$")
+LEGACY_HEAD_COPY = "word_embeddings_for_head.weight"
 
 
 def core_naming(names: Collection[str] = (), ranks: int = 1) -> Naming:
@@ -100,27 +103,43 @@ def chain_stages(stages: Iterable[State]) -> dict[str, Stored]:
 
 
 def from_megatron_state(
-    args: Args, ranks: Sequence[State], where: object, version: float = 3.0
+    args: Args,
+    ranks: Sequence[State],
+    where: object,
+    qkv_order: QKVOrder = "grouped",
+    plain_norms: tuple[str, ...] = (),
 ) -> tuple[GPT3Config, dict[str, Stored]]:
-    """The model in flat state dicts, one a tensor-parallel rank. Padding rows are still in it."""
-    legacy = is_legacy(ranks[0])
-    order: QKVOrder = "stacked" if version == 0 else "interleaved" if version == 1 else "grouped"
+    """The model in flat state dicts, one a tensor-parallel rank. Padding rows are still in it.
+
+    `qkv_order` is that of a legacy model. Norms whose canonical names end with one of
+    `plain_norms` store their whole gain, even if `args` call for zero-centred ones.
+    """
+    names, legacy = ranks[0], is_legacy(ranks[0])
     naming = (
-        legacy_naming(ranks[0], len(ranks), order) if legacy else core_naming(ranks[0], len(ranks))
+        legacy_naming(names, len(ranks), qkv_order) if legacy else core_naming(names, len(ranks))
     )
     config = config_from_args(args, naming.stored_vocabulary(ranks, where), legacy=legacy)
-    # The last pipeline stage keeps a copy of a tied embedding.
-    copy = f"{naming.modules['head']}.weight" if config.tied_head else None
-    ranks = [
+    words, head = (f"{naming.modules[name]}.weight" for name in ("word_embeddings", "head"))
+    states = [
         {
-            name: tensor
+            head if name == LEGACY_HEAD_COPY and config.tied_head else name: tensor
             for name, tensor in state.items()
-            if tensor is not None and name != copy and not _NOT_WEIGHTS.search(name)
+            if tensor is not None and not _NOT_WEIGHTS.search(name)
         }
         for state in ranks
     ]
-    tensors = naming.unpack(config, naming.join_ranks(config, ranks, where), where)
-    if zero_centered(args):
-        for name in (name for name in tensors if name.endswith("norm.weight")):
+    for state in states:
+        state.pop(LEGACY_HEAD_COPY, None)  # old releases save it beside an untied head too
+    if config.tied_head:
+        # The last pipeline stage computes logits with its own copy of a tied embedding.
+        copies = ((state[words], state[head]) for state in states if {words, head} <= state.keys())
+        if all(lazy.equal(*pair) for pair in copies):
+            states = [{name: state[name] for name in state if name != head} for state in states]
+        else:
+            config = dataclasses.replace(config, tied_head=False)
+    tensors = naming.unpack(config, naming.join_ranks(config, states, where), where)
+    for name in tensors if zero_centered(args) else ():
+        if name.endswith("norm.weight") and not name.endswith(plain_norms):
+            # In fp32: bfloat16 would round the gain 1 + 0.003 to 1.
             tensors[name] = lazy.elementwise(tensors[name], lambda x: x.float() + 1, torch.float32)
     return config, tensors

@@ -31,11 +31,14 @@ _NAMES = Naming(
         "mlp.down": "feed_forward.w2",
     },
 )
-_PARAMS = {
-    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "multiple_of"),
-    *("ffn_dim_multiplier", "rope_theta", "use_scaled_rope", "rope_scaling_factor"),
-    *("max_seq_len", "max_batch_size"),
-}
+# Keys of Meta's LLaMA 4 and quantized models, and of Mistral's files of the same name. Each changes
+# the arithmetic where it is set. Vision models are refused for the tensors that they add.
+_REFUSED = (
+    *("attention_chunk_size", "attn_temperature_tuning", "ffn_exp", "nope_layer_interval"),
+    *("use_qk_norm", "moe_args", "quantization_args", "lora_args"),
+    *("hidden_dim", "sliding_window", "ragged_attention", "moe", "lora", "yarn", "quantization"),
+    *("llama_4_scaling", "tied_embeddings", "kv_lora_rank", "q_lora_rank"),
+)
 _WORDS = "tok_embeddings.weight"
 _LLAMA3_VOCABULARY = 128256
 
@@ -43,9 +46,8 @@ _LLAMA3_VOCABULARY = 128256
 def read_meta(folder: Path) -> Checkpoint:
     given = read_json(folder / "params.json")
     params = {name: value for name, value in given.items() if value not in (None, -1)}
-    for name in params.keys() - _PARAMS:
-        if params[name] and not name.startswith("vision_"):  # those come with tensors if in use
-            raise unsupported(name, params[name])
+    for name in filter(params.get, _REFUSED):
+        raise unsupported(name, params[name])
 
     def read(rank: int) -> dict[str, Stored]:
         state = tensors_in(read_torch(folder / f"consolidated.{rank:02d}.pth"))
@@ -53,7 +55,8 @@ def read_meta(folder: Path) -> Checkpoint:
 
     first, hidden = read(0), params["dim"]
     shards = (tensor.shape[0] for name, tensor in first.items() if name.endswith("wq.weight"))
-    ranks = [first, *map(read, range(1, hidden // next(shards, hidden)))]
+    width = params["n_heads"] * params["head_dim"] if "head_dim" in params else hidden
+    ranks = [first, *map(read, range(1, width // next(shards, width)))]
     rows = _NAMES.stored_vocabulary(ranks, folder)
     by_columns = first[_WORDS].shape[-1] != hidden  # LLaMA 1 and 2
     config = _config(params, rows // len(ranks) if by_columns else rows)
@@ -76,12 +79,14 @@ def read_meta(folder: Path) -> Checkpoint:
 def _config(params: Mapping[str, Any], vocab_size: int) -> GPT3Config:
     hidden, unit = params["dim"], params.get("multiple_of", 256)
     ffn = int(params.get("ffn_dim_multiplier", 1) * int(8 * hidden / 3))
-    theta, scaling = params.get("rope_theta", 10000.0), None
+    llama3 = vocab_size >= _LLAMA3_VOCABULARY
+    theta, scaling = params.get("rope_theta", 500000.0 if llama3 else 10000.0), None
     # params.json records neither the context nor the factor; these are the published models'.
-    context = 8192 if vocab_size >= _LLAMA3_VOCABULARY else 16384 if theta == 1e6 else 4096
+    context = 8192 if llama3 else 16384 if theta == 1e6 else 4096
     if params.get("use_scaled_rope"):
         factor = params.get("rope_scaling_factor", 32.0 if hidden in (2048, 3072) else 8.0)
         context, scaling = 131072, llama3_scaling(factor)
+        scaling["high_freq_factor"] = params.get("rope_high_freq_factor", 4.0)
     config = config_from_hf(
         {
             "model_type": "llama",
@@ -91,6 +96,7 @@ def _config(params: Mapping[str, Any], vocab_size: int) -> GPT3Config:
             "num_hidden_layers": params["n_layers"],
             "num_attention_heads": params["n_heads"],
             "num_key_value_heads": params.get("n_kv_heads"),
+            "head_dim": params.get("head_dim"),
             "rms_norm_eps": params.get("norm_eps", 1e-5),
             "max_position_embeddings": params.get("max_seq_len", context),
             "rope_theta": theta,

@@ -39,6 +39,9 @@ _DISTRIBUTED_DEFAULTS = {
     "hidden_dropout": 0.0,
     "attention_dropout": 0.0,
 }
+_GENERATION_DEFAULTS = {"tokens_to_generate": 100, "top_p": 0.9}
+# The other keys of ModelScope's GPT3Config reach no arithmetic: its models never read hidden_act,
+# intermediate_size or type_vocab_size, and the rest choose kernels, precision and initialisation.
 _JIEBA, _NO_JIEBA = "text-gen-jieba-tokenizer", "text-gen-tokenizer"
 
 
@@ -61,7 +64,12 @@ def read_modelscope(folder: Path) -> Checkpoint:
     jieba = distributed and pipeline.get("preprocessor", {}).get("type") != _NO_JIEBA
     kind, found = "jieba" if jieba else None, has_tokenizer(folder)
     generation = read_json(folder / "generation_config.json", optional=True)
-    generation = generation or _generation(settings, folder if jieba and found else None)
+    segmented = folder if jieba and found else None
+    fields = generation_fields(generation or _generation(settings, segmented), config.vocab_size)
+    if not generation:  # ModelScope's defaults apply, but a job's fingerprint holds what is written
+        fields["fingerprinted"] = {"generation": fields["generation"]}
+        defaulted = _generation(_GENERATION_DEFAULTS | settings, None)
+        fields["generation"] = generation_fields(defaulted, config.vocab_size)["generation"]
     checkpoint = Checkpoint(
         format="modelscope",
         saved_layout=f"distributed, tp {len(ranks)}" if distributed else "plain",
@@ -69,7 +77,7 @@ def read_modelscope(folder: Path) -> Checkpoint:
         tensors=naming.unpack(padded, naming.join_ranks(padded, ranks, folder), folder),
         tokenizer=functools.partial(load_tokenizer, folder, kind) if found else None,
         tokenizer_kind=kind,
-        **generation_fields(generation, config.vocab_size),
+        **fields,
     )
     return resized(checkpoint, settings.get("unpadded_vocab_size", config.vocab_size))
 

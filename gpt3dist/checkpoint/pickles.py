@@ -1,8 +1,11 @@
 """Unpickling that imports and calls nothing that the file names."""
 
+import io
+import mmap
 import pickle
+import pickletools
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -74,6 +77,9 @@ def attributes(instance: Any) -> dict[str, Any]:
 
 
 def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *_: Any) -> TensorPlace:
+    numbers = (offset, *shape, *strides)
+    if not all(type(number) is int and 0 <= number < 1 << 63 for number in numbers):
+        raise pickle.UnpicklingError("a tensor's offset, shape or strides are not sizes")
     return TensorPlace(storage, storage.dtype, offset, tuple(shape), tuple(strides))
 
 
@@ -90,11 +96,56 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
 }
 
 
+# For each opcode, its argument's size in bytes, or one of pickletools' negative codes.
+_ARGUMENT_SIZES = {ord(op.code): op.arg.n if op.arg else 0 for op in pickletools.opcodes}
+_LENGTH_SIZES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_STOP, _PUT, _LONG_BINPUT = pickle.STOP[0], pickle.PUT[0], pickle.LONG_BINPUT[0]
+_TWO_LINES = (pickle.GLOBAL[0], pickle.INST[0])
+
+
+def _pickle_end(data: bytes | mmap.mmap, start: int) -> int:
+    """Where the pickle that begins at `start` ends.
+
+    CPython allocates whatever a length or a memo index asks for before it looks further, so one
+    damaged byte can cost 64 GB. This pass refuses both where they exceed the pickle's own size.
+    It does the work of `pickletools.genops` without decoding, which makes it several times faster.
+    """
+    position, sizes = start, _ARGUMENT_SIZES
+    try:
+        while (code := data[position]) != _STOP:
+            size, position = sizes[code], position + 1
+            if size == pickletools.UP_TO_NEWLINE:
+                end = position
+                for _ in range(1 + (code in _TWO_LINES)):
+                    end = data.find(b"\n", end) + 1 or len(data)
+                size = end - position
+            elif size < 0:
+                size = _LENGTH_SIZES[size]
+                size += int.from_bytes(data[position : position + size], "little")
+            if code == _LONG_BINPUT or code == _PUT:
+                written = data[position : position + size]
+                index = int(written) if code == _PUT else int.from_bytes(written, "little")
+                if index > position - start:
+                    raise pickle.UnpicklingError(f"memo index {index} is out of range")
+            position += size
+    except KeyError:
+        raise pickle.UnpicklingError(f"byte {position} is not a pickle opcode") from None
+    except (IndexError, OverflowError):
+        raise EOFError("its pickle is cut short") from None
+    return position + 1
+
+
 class InertUnpickler(pickle.Unpickler):
     """Unlike `torch.load`, it maps old files and parts of files, and needs no list of classes."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="latin-1")
+    def __init__(self, data: bytes | mmap.mmap, start: int = 0) -> None:
+        self.end = _pickle_end(data, start)
+        super().__init__(io.BytesIO(data[start : self.end]), encoding="latin-1")
         self.storages: dict[str, Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -109,6 +160,7 @@ class InertUnpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: Any) -> Storage:
         _, dtype, key, _, length, *view = pid
-        if not isinstance(dtype, torch.dtype) or any(view):
-            raise pickle.UnpicklingError(f"unsupported storage {pid!r}")
+        plain = isinstance(dtype, torch.dtype) and isinstance(key, str | int) and not any(view)
+        if not plain or type(length) is not int or length < 0:
+            raise pickle.UnpicklingError("a storage is not described as torch.save does it")
         return self.storages.setdefault(str(key), Storage(str(key), dtype, length))

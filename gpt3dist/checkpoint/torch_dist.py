@@ -1,12 +1,16 @@
-"""Megatron's `torch_dist` container: global tensors stored as chunks in a few large files."""
+"""torch.distributed.checkpoint folders: global tensors stored as chunks in a few large files.
+
+Megatron's `torch_dist` stacks the layers and keeps `args` apart from the tensors. Its `torch_dcp`
+and `fsdp_dtensor` save the plain state dict: tensors under `model.`, and `args` as an entry.
+"""
 
 import functools
-import math
+import itertools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,84 +20,124 @@ from gpt3dist.checkpoint.files import damaged, inside, read_json, require_bytes
 from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
 from gpt3dist.checkpoint.pickles import InertUnpickler, attributes
 from gpt3dist.checkpoint.torch_file import PICKLE_FAULTS, read_torch
+from gpt3dist.checkpoint.versions import HeldFile, hold
 from gpt3dist.errors import CheckpointError, unsupported
 
-_TRAINING_STATE = re.compile(r"(^|\.)(optimizer|rng_state|rerun_state_machine)\b|_extra_state")
+_TRAINING_STATE = re.compile(
+    r"(^|\.)(optimizer|opt_param_scheduler|rng_state|rerun_state_machine)\b|_extra_state"
+)
+_WRAPPERS = re.compile(r"^((model|module)\.)+")
 _STACKED = re.compile(r"decoder\.layers\.(?!\d)")
-_COMMON = "common_state/shard_0_1"
+_COMMON = "common_state/shard_0_1"  # megatron-core 0.19 and later, in place of common.pt
+_PLAIN_ENTRIES = ("args", "checkpoint_version")
+_MOST_DIMENSIONS = 8
 
-Place = tuple[Path, int, int]  # file, first byte, byte count
+Shape = tuple[int, ...]
+Place = tuple[HeldFile, int, int]  # file, first byte, byte count
+Places = Mapping[tuple[str, Shape | None], Place]  # by key and chunk corner
 
 
-def read_torch_dist(folder: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
-    """What was saved beside the tensors (`args`), and the model's state with layers unstacked."""
+class DistributedState(NamedTuple):
+    saved: dict[str, Any]  # what was saved beside the tensors, such as `args`
+    model: dict[str, Stored]  # with layers unstacked
+    container: str
+
+
+def read_torch_dist(folder: Path) -> DistributedState:
     settings = read_json(folder / "metadata.json", optional=True)
     if (backend := settings.get("sharded_backend", "torch_dist")) != "torch_dist":
         raise unsupported("sharded_backend", backend)
-    entries, places = _read_index(folder)
-    ends: dict[Path, int] = defaultdict(int)
-    for path, start, length in places.values():
-        ends[path] = max(ends[path], start + length)
-    for path, end in ends.items():
-        require_bytes(path, end)
-
+    index = hold(folder / ".metadata")
     state: dict[str, Stored] = {}
-    for key, entry in entries.items():
-        state |= _tensors(key, entry, places)
+    try:
+        entries, places = _read_index(index)
+        for key, entry in entries.items():
+            state |= _tensors(key, entry, places)
+    except CheckpointError:
+        raise
+    except PICKLE_FAULTS as error:
+        raise damaged(index, error) from error
     for gate in [name for name in state if name.endswith("_w") and name[:-1] + "v" in state]:
         state[gate[:-2]] = lazy.join([state.pop(gate), state.pop(gate[:-1] + "v")])
-    if (_COMMON, None) in places:  # megatron-core 0.19 and later
-        return read_torch(*places[_COMMON, None])[0], state
-    return read_torch(folder / "common.pt") if (folder / "common.pt").exists() else {}, state
+
+    if (_COMMON, None) in places:
+        return DistributedState(read_torch(*places[_COMMON, None])[0], state, "torch_dist")
+    if (folder / "common.pt").exists():
+        return DistributedState(read_torch(folder / "common.pt"), state, "torch_dist")
+    saved = {key: read_torch(*places[key, None]) for key in _PLAIN_ENTRIES if (key, None) in places}
+    return DistributedState(saved, state, "torch_dist" if settings else "torch_dcp")
 
 
-def _read_index(folder: Path) -> tuple[dict[str, Any], dict[tuple[str, Any], Place]]:
-    path = folder / ".metadata"
-    require_bytes(path, 1)
-    try:
-        with path.open("rb") as file:
-            metadata = attributes(InertUnpickler(file).load())
-        entries = {
-            key: entry.state
-            for key, entry in metadata["state_dict_metadata"].items()
-            if "size" in (entry.state or ()) and not _TRAINING_STATE.search(key)
-        }
-        items = [(key.state, place.state) for key, place in metadata["storage_data"].items()]
-    except PICKLE_FAULTS as error:
-        raise damaged(path, error) from error
-    file_at = functools.cache(lambda name: inside(path, name))
-    return entries, {
-        (key["fqn"], key.get("offset")): (file_at(at["relative_path"]), at["offset"], at["length"])
-        for key, at in items
-        if key["fqn"] in entries or key["fqn"] == _COMMON
+def _read_index(index: HeldFile) -> tuple[dict[str, Any], Places]:
+    """The model's entries of `state_dict_metadata`, and where their chunks are."""
+    with index.open("rb") as file:
+        metadata = attributes(InertUnpickler(file.read()).load())
+    entries = {
+        key: entry.state
+        for key, entry in metadata["state_dict_metadata"].items()
+        if "size" in (entry.state or ()) and not _TRAINING_STATE.search(key)
     }
+    wanted = {*entries, _COMMON, *_PLAIN_ENTRIES}
+    file_at = functools.cache(lambda name: hold(inside(index.path, name)))
+    places = {}
+    for key, at in metadata["storage_data"].items():
+        if key.state["fqn"] in wanted:
+            file = file_at(at.state["relative_path"])
+            start, length = _sizes((at.state["offset"], at.state["length"]))
+            require_bytes(file, start + length)
+            places[key.state["fqn"], key.state.get("offset")] = file, start, length
+    return entries, places
 
 
-def _tensors(
-    key: str, entry: Mapping[str, Any], places: Mapping[tuple[str, Any], Place]
-) -> dict[str, Stored]:
+def _sizes(values: Sequence[Any]) -> Shape:
+    if len(values) > _MOST_DIMENSIONS or not all(type(n) is int and n >= 0 for n in values):
+        raise ValueError("a size or an offset is not a whole number")
+    return tuple(values)
+
+
+def _tensors(key: str, entry: Mapping[str, Any], places: Places) -> dict[str, Stored]:
     properties = entry["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    lead = 1 if _STACKED.match(key) else 0  # the first dimension counts layers
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{key} has no data type")
+    size = _sizes(entry["size"])
+    # FSDP lists an empty chunk for each rank that holds none of a tensor.
+    listed = ((_sizes(c["offsets"]), _sizes(c["sizes"])) for c in map(attributes, entry["chunks"]))
+    chunks = {corner: shape for corner, shape in listed if all(shape) and (key, corner) in places}
+    if not _cover_exactly(chunks, size):
+        raise ValueError(f"the saved chunks of {key} do not make up {list(size)}")
+
+    name = _WRAPPERS.sub("", key)
+    lead = 1 if _STACKED.match(name) else 0  # the first dimension counts layers
     tiles = defaultdict(list)
-    for chunk in map(attributes, entry["chunks"]):
-        corner, shape = chunk["offsets"], chunk["sizes"]
-        if (key, corner) in places and all(shape):
-            read = _chunk_reader(places[key, corner], shape[lead:], dtype)
-            tiles[corner[:lead]].append((corner[lead:], Lazy(shape[lead:], dtype, read)))
-    tensors: dict[str, Stored] = {}
-    for layer in [(index,) for index in range(entry["size"][0])] if lead else [()]:
-        name = _STACKED.sub(f"decoder.layers.{layer[0]}.", key) if layer else key
-        shape = entry["size"][lead:]
-        if sum(math.prod(tile.shape) for _, tile in tiles[layer]) != math.prod(shape):
-            raise CheckpointError(f"the saved chunks of {name} do not add up to {list(shape)}")
-        tensors[name] = lazy.tiled(shape, tiles[layer])
-    return tensors
+    for corner, shape in chunks.items():
+        if lead and shape[0] != 1:
+            raise ValueError(f"a chunk of {key} spans {shape[0]} layers")
+        read = _chunk_reader(places[key, corner], shape[lead:], dtype)
+        unstacked = _STACKED.sub(f"decoder.layers.{corner[0]}.", name) if lead else name
+        tiles[unstacked].append((corner[lead:], Lazy(shape[lead:], dtype, read)))
+    return {name: lazy.tiled(size[lead:], tiles[name]) for name in tiles}
 
 
-def _chunk_reader(
-    place: Place, shape: tuple[int, ...], dtype: torch.dtype
-) -> Callable[[Index], Tensor]:
+def _cover_exactly(chunks: Mapping[Shape, Shape], size: Shape) -> bool:
+    """Whether boxes, given as corner and shape, fill a tensor with no gap and no overlap.
+
+    Give each box's vertices alternating signs. They then cancel where boxes meet, and only an
+    exact cover leaves just the vertices of the whole tensor.
+    """
+    vertices: Counter[Shape] = Counter()
+    signs = [(-1) ** sum(far) for far in itertools.product((0, 1), repeat=len(size))]
+    boxes = [*((box, 1) for box in chunks.items()), (((0,) * len(size), size), -1)]
+    for (corner, shape), weight in boxes:
+        if not len(corner) == len(shape) == len(size):
+            return False
+        ends = [(first, first + count) for first, count in zip(corner, shape, strict=True)]
+        for vertex, sign in zip(itertools.product(*ends), signs, strict=True):
+            vertices[vertex] += sign * weight
+    return not any(vertices.values())
+
+
+def _chunk_reader(place: Place, shape: Shape, dtype: torch.dtype) -> Callable[[Index], Tensor]:
     """A chunk is a whole `torch.save` file, whose header is parsed when it is first needed."""
 
     @functools.cache

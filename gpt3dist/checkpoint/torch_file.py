@@ -1,11 +1,11 @@
 """Files of `torch.save`, with their tensors left on disk."""
 
-import io
 import math
 import mmap
 import pickle
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
@@ -15,10 +15,14 @@ import torch
 from gpt3dist.checkpoint.files import damaged, mapped, reach, require_bytes
 from gpt3dist.checkpoint.lazy import Lazy, Stored
 from gpt3dist.checkpoint.pickles import InertUnpickler, TensorPlace, attributes
+from gpt3dist.checkpoint.versions import HeldFile, hold
 from gpt3dist.checkpoint.writing import fill
+from gpt3dist.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_ZIP_HEADER = struct.Struct("<4s22xHH")  # signature; lengths of the name and the extra field
+_DEEPEST = 32  # nested dicts around a tensor
+_MOST_ENTRIES = 1 << 20  # of a state dict
 PICKLE_FAULTS = (
     pickle.UnpicklingError,
     zipfile.BadZipFile,
@@ -29,43 +33,55 @@ PICKLE_FAULTS = (
     LookupError,
     AttributeError,
     OverflowError,
-    RecursionError,
-    MemoryError,  # a damaged length field
+    RuntimeError,  # nesting that is too deep, or a zip version that zipfile lacks
 )
 
 Extents = dict[str, tuple[int, int]]  # first byte and byte count of each storage
 
 
-def read_torch(path: Path, start: int = 0, length: int | None = None) -> Any:
+def read_torch(path: Path | HeldFile, start: int = 0, length: int | None = None) -> Any:
     """The saved object, with lazy tensors and inert stand-ins for instances of any class.
 
     `start` and `length` select a saved object inside a larger file.
     """
-    require_bytes(path, start + (length or 1))
+    file = hold(path)
+    require_bytes(file, start + (length or 1))
     try:
-        content, extents = _parse(path, start, length)
+        with file.descriptor() as descriptor:
+            content, extents = _parse(descriptor, start, length)
 
         def tensor(place: TensorPlace) -> Lazy:
             (first, count), size = extents[place.storage.key], place.dtype.itemsize
             end = (place.offset + reach(place.shape, place.strides)) * size
-            if min((place.offset, *place.shape, *place.strides)) < 0 or end > count:
+            if end > count:
                 raise ValueError("a tensor lies outside its storage")
             offset = start + first + place.offset * size
-            return mapped(path, offset, place.dtype, place.shape, place.strides)
+            return mapped(file, offset, place.dtype, place.shape, place.strides)
 
         return _replace(content, TensorPlace, tensor)
+    except CheckpointError:
+        raise
     except PICKLE_FAULTS as error:
-        raise damaged(path, error) from error
+        raise damaged(file, error) from error
 
 
-def tensors_in(tree: Any, prefix: str = "") -> dict[str, Stored]:
+def tensors_in(tree: Any) -> dict[str, Stored]:
     """The tensors of nested dicts, under their dotted paths."""
     found: dict[str, Stored] = {}
-    for key, value in attributes(tree).items():
-        if isinstance(value, Lazy | torch.Tensor):
-            found[f"{prefix}{key}"] = value
-        elif isinstance(value, dict):
-            found |= tensors_in(value, f"{prefix}{key}.")
+    entries = 0  # dicts that share their items can spell far more paths than the file has bytes
+
+    def visit(node: dict[Any, Any], prefix: str, depth: int) -> None:
+        nonlocal entries
+        entries += len(node)
+        if entries > _MOST_ENTRIES or depth > _DEEPEST:
+            raise ValueError("its state dict is too large or too deeply nested")
+        for key, value in node.items():
+            if isinstance(value, Lazy | torch.Tensor):
+                found[f"{prefix}{key}"] = value
+            elif isinstance(value, dict):
+                visit(value, f"{prefix}{key}.", depth + 1)
+
+    visit(attributes(tree), "", 0)
     return found
 
 
@@ -79,33 +95,44 @@ def write_torch(path: Path, content: Mapping[str, Any]) -> None:
         return torch.frombuffer(pages, dtype=tensor.dtype).view(tuple(tensor.shape))
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with torch.serialization.skip_data():
-        torch.save(_replace(content, Lazy | torch.Tensor, placeholder), path)
-    saved, extents = _parse(path, 0, None)
+    # Given a path, torch loses the cause of a failed write. Given a file, it chains it.
+    with path.open("w+b") as file, torch.serialization.skip_data():
+        try:
+            torch.save(_replace(content, Lazy | torch.Tensor, placeholder), file)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+        file.flush()
+        saved, extents = _parse(file.fileno(), 0, None)
     offsets: list[int] = []
     _replace(saved, TensorPlace, lambda place: offsets.append(extents[place.storage.key][0]))
     fill(path, zip(offsets, sources, strict=True))
 
 
 def _replace(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, kind):
-        return change(tree)
-    if isinstance(tree, dict):
-        return {key: _replace(value, kind, change) for key, value in tree.items()}
-    return tree
+    """A copy of nested dicts with `change` applied to each value of type `kind`."""
+    copies: dict[int, dict[Any, Any]] = {}  # a dict that occurs twice is visited once
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, kind):
+            return change(node)
+        if not isinstance(node, dict):
+            return node
+        if id(node) not in copies:
+            copies[id(node)] = {key: visit(value) for key, value in node.items()}
+        return copies[id(node)]
+
+    return visit(tree)
 
 
-def _parse(path: Path, start: int, length: int | None) -> tuple[Any, Extents]:
-    with path.open("rb") as file:
-        file.seek(start)
-        if file.read(2) != b"PK":
-            file.seek(start)
-            return _parse_legacy(file, start)
-        # zipfile finds an archive by its end, so it is shown the file only up to there.
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        size = lead + length if length else 0
-        with _Window(file.fileno(), size, access=mmap.ACCESS_READ, offset=start - lead) as window:
-            return _parse_zip(window, lead)
+def _parse(descriptor: int, start: int, length: int | None) -> tuple[Any, Extents]:
+    # zipfile finds an archive by its end, so it is shown the file only up to there.
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    size = lead + length if length else 0
+    with _Window(descriptor, size, access=mmap.ACCESS_READ, offset=start - lead) as window:
+        parse = _parse_zip if window[lead : lead + 2] == b"PK" else _parse_legacy
+        return parse(window, lead)
 
 
 class _Window(mmap.mmap):
@@ -114,39 +141,48 @@ class _Window(mmap.mmap):
 
 
 def _parse_zip(window: mmap.mmap, lead: int) -> tuple[Any, Extents]:
-    extents = {}
+    extents, checksums = {}, {}
     with zipfile.ZipFile(cast(IO[bytes], window)) as archive:
         for info in archive.infolist():
             if info.compress_type != zipfile.ZIP_STORED:
                 raise ValueError("it was recompressed")
-            header = _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(window, info.header_offset))
-            if info.header_offset + header + info.file_size > len(window):
+            signature, name_size, extra_size = _ZIP_HEADER.unpack_from(window, info.header_offset)
+            if info.header_offset < lead or signature != b"PK\x03\x04":
+                raise ValueError(f"{info.filename} is not where the directory says")
+            first = info.header_offset + _ZIP_HEADER.size + name_size + extra_size
+            if first + info.file_size > len(window):
                 raise EOFError(f"{info.filename} is cut short")
             name = info.filename.partition("/")[2].removeprefix("data/")
-            extents[name] = (info.header_offset + header - lead, info.file_size)
+            extents[name], checksums[name] = (first - lead, info.file_size), info.CRC
 
     def record(name: str) -> bytes:
         first, count = extents[name]
-        return window[lead + first : lead + first + count]
+        data = window[lead + first : lead + first + count]
+        if checksums[name] not in (0, zlib.crc32(data)):  # 0: torch was told to write none
+            raise ValueError(f"{name} fails its checksum")
+        return data
 
     if "byteorder" in extents and record("byteorder") != b"little":
         raise ValueError("it is big-endian")
-    return InertUnpickler(io.BytesIO(record("data.pkl"))).load(), extents
+    return InertUnpickler(record("data.pkl")).load(), extents
 
 
-def _parse_legacy(file: IO[bytes], start: int) -> tuple[Any, Extents]:
+def _parse_legacy(window: mmap.mmap, lead: int) -> tuple[Any, Extents]:
     """Before torch 1.6: five pickles, then each storage behind its 8-byte length."""
-    if InertUnpickler(file).load() != _LEGACY_MAGIC:
+    magic = InertUnpickler(window[lead : lead + 64])
+    if magic.load() != _LEGACY_MAGIC:
         raise ValueError("it was not written by torch.save")
-    for _ in ("protocol", "system"):
-        InertUnpickler(file).load()
-    unpickler = InertUnpickler(file)
-    content, keys = unpickler.load(), InertUnpickler(file).load()
-    extents, position = {}, file.tell()
-    for storage in (unpickler.storages[key] for key in keys):
+    protocol = InertUnpickler(window, lead + magic.end)
+    system = InertUnpickler(window, protocol.end)
+    body = InertUnpickler(window, system.end)
+    keys = InertUnpickler(window, body.end)
+    content, extents, position = body.load(), {}, keys.end
+    for storage in (body.storages[key] for key in keys.load()):
+        if int.from_bytes(window[position : position + 8], "little") != storage.length:
+            raise EOFError(f"storage {storage.key} is not at byte {position:,}")
         count = storage.length * storage.dtype.itemsize
-        extents[storage.key] = (position + 8 - start, count)
+        extents[storage.key] = (position + 8 - lead, count)
         position += 8 + count
-    if position > file.seek(0, io.SEEK_END):
+    if position > len(window):
         raise EOFError(f"it needs {position:,} bytes")
     return content, extents

@@ -13,6 +13,8 @@ from torch import Tensor
 from gpt3dist.arguments import dtype_name
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.megatron_args import args_from_core
+from gpt3dist.checkpoint.megatron_bridge import check_provider
+from gpt3dist.checkpoint.megatron_settings import is_classified, refusal
 from gpt3dist.checkpoint.megatron_state import from_megatron_state
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.vocabulary import resized
@@ -83,6 +85,7 @@ class LiveModel:
 
     def _args(self) -> dict[str, Any]:
         model = self._chunks[0]
+        check_config(model.config)
         fields = vars(model.config) | {name: getattr(model, name) for name in _OF_THE_MODEL}
         if model.position_embedding_type == "rope":
             rope = model.rotary_pos_emb
@@ -91,6 +94,20 @@ class LiveModel:
                 fields["scale_factor"] = _llama3_factor(rope.inv_freq, model.rotary_base)
         activation = model.config.activation_func
         return args_from_core(fields, getattr(activation, "__name__", repr(activation)))
+
+
+def check_config(config: Any) -> None:
+    """Refuses a setting of a newer megatron-core than we know, unless it has its default."""
+    if type(config).__module__.startswith("megatron.bridge.") and hasattr(config, "provide"):
+        check_provider(type(config).__name__)
+    for kind in type(config).__mro__:
+        if kind.__module__.startswith("megatron.core.") and dataclasses.is_dataclass(kind):
+            for field in dataclasses.fields(kind):
+                if is_classified(field.name):
+                    continue
+                factory, value = field.default_factory, getattr(config, field.name)
+                if value != (field.default if factory is dataclasses.MISSING else factory()):
+                    raise refusal(field.name, value, "gpt3dist does not know")
 
 
 def _unwrapped(model: Any) -> Any:

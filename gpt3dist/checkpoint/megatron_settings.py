@@ -53,6 +53,7 @@ REFUSED: dict[str, Any] = {
         multi_latent_attention no_rope_freq num_experts_switch num_moe_experts parallel_attn
         qk_l2_norm quick_geglu retro_add_retriever use_alibi_position_embeddings use_mup
         use_transformer_engine_full_layer_spec wide_residual yaml_cfg
+        dense_grouped_gemm use_grouped_gemm_for_dense_mlp
         """.split()
     ),
 }
@@ -108,7 +109,7 @@ _HARMLESS = frozenset(
     logit_dtype masked_softmax_fusion memory_efficient_layer_norm mlp_chunks_for_prefill
     mlp_chunks_for_training num_layers_at_end_in_bf16 num_layers_at_start_in_bf16 params_dtype
     persist_layer_norm pipeline_dtype quant_recipe tp_only_amax_red transformer_impl
-    use_fused_weighted_squared_relu use_grouped_gemm_for_dense_mlp use_inference_optimized_layers
+    use_fused_weighted_squared_relu use_inference_optimized_layers
     use_kitchen use_kitchen_attention use_te_rng_tracker
     """
     # Memory and logging.

@@ -51,7 +51,8 @@ def tokenizer_fields(args: Args, step: Path, root: Path, rows: int) -> dict[str,
     return {
         "tokenizer": loader,
         "tokenizer_kind": kind if str(kind).startswith(_SPECIAL_READERS) else None,
-        "tokenizer_options": options,
+        # A supplied tokenizer keeps its own chat template.
+        "tokenizer_options": {name: options[name] for name in options if name != "chat_template"},
         "padded_from": min(size, rows),
     }
 
@@ -174,6 +175,6 @@ def _sft_options(args: Args) -> dict[str, Any]:
         return {"chat_template": "{{ messages | map(attribute='content') | join }}"}
     message = (
         "training took its chat template from sft_tokenizer_prompt_format, and the checkpoint "
-        "does not hold it; write it as chat_template in args_override.json"
+        "does not hold it; pass --tokenizer with a folder that has the template"
     )
     return {"chat_template": f"{{{{ raise_exception({message!r}) }}}}"}

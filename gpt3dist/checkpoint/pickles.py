@@ -104,7 +104,8 @@ _LENGTH_SIZES = {
     pickletools.TAKEN_FROM_ARGUMENT4U: 4,
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
-_STOP, _PUT, _LONG_BINPUT = pickle.STOP[0], pickle.PUT[0], pickle.LONG_BINPUT[0]
+_STOP, _PUT = pickle.STOP[0], pickle.PUT[0]
+_WIDE_PUTS = (pickle.LONG_BINPUT[0], _PUT)
 _TWO_LINES = (pickle.GLOBAL[0], pickle.INST[0])
 
 
@@ -127,7 +128,7 @@ def _pickle_end(data: bytes | mmap.mmap, start: int) -> int:
             elif size < 0:
                 size = _LENGTH_SIZES[size]
                 size += int.from_bytes(data[position : position + size], "little")
-            if code == _LONG_BINPUT or code == _PUT:
+            if code in _WIDE_PUTS:
                 written = data[position : position + size]
                 index = int(written) if code == _PUT else int.from_bytes(written, "little")
                 if index > position - start:

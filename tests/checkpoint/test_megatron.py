@@ -11,6 +11,7 @@ import types
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 from checkpoint.samples import (
     DATA,
@@ -28,6 +29,8 @@ from checkpoint.samples import (
 )
 
 from gpt3dist.checkpoint import convert, open_checkpoint
+from gpt3dist.checkpoint.lazy import whole
+from gpt3dist.checkpoint.torch_file import write_torch
 from gpt3dist.errors import CheckpointError
 
 SHAPE = {
@@ -37,6 +40,11 @@ SHAPE = {
     "max_position_embeddings": 64,
 }
 STEP, RANK_FILE = "iter_0000010", "model_optim_rng.pt"
+
+
+def override(folder, **args):
+    (folder / "args_override.json").write_text(json.dumps(args))
+    return folder
 
 
 def copied(name, tmp_path):
@@ -105,6 +113,15 @@ def test_transformer_engine_names_and_zero_centred_norms(llama, exported):
         (lambda c: setattr(c["args"], "num_experts", 8), "num_experts=8"),
         (lambda c: setattr(c["args"], "softmax_type", "learnable"), "softmax_type"),
         (lambda c: c.pop("args"), "args.json"),
+        (lambda c: c.update(checkpoint_version=0.5), "checkpoint_version=0.5"),
+        (lambda c: c.update(checkpoint_version=9), "checkpoint_version=9"),
+        (lambda c: setattr(c["args"], "attn_logit_softcapping", 50.0), "attn_logit_softcapping"),
+        (lambda c: setattr(c["args"], "spec", ["my_layers", "spec"]), "my_layers"),
+        (lambda c: setattr(c["args"], "swiglu", "false"), "swiglu='false'"),
+        (lambda c: setattr(c["args"], "num_attention_heads", 0), "num_attention_heads=0"),
+        (lambda c: setattr(c["args"], "tensor_model_parallel_size", -2), "parallel_size=-2"),
+        (lambda c: setattr(c["args"], "tensor_model_parallel_size", 10**15), "mp_rank_02"),
+        (lambda c: vars(c["args"]).update(num_layers=10**15, window_size=(3, 0)), "num_layers"),
     ],
 )
 def test_faults_are_named(exported, change, message):
@@ -118,6 +135,36 @@ def test_the_tokenizer_of_training_is_used_where_it_still_is(exported):
     args |= {"tokenizer_type": "GPT2BPETokenizer", "vocab_size": None}
     checkpoint = open_checkpoint(rewrite(exported, lambda saved: vars(saved["args"]).update(args)))
     assert checkpoint.config.vocab_size == checkpoint.load_tokenizer().vocab_size == 257
+
+
+def test_a_zero_centred_gain_is_not_rounded_to_the_stored_type(exported):
+    def change(content):
+        content["model"] = {name: value.bfloat16() for name, value in content["model"].items()}
+        content["model"]["decoder.final_layernorm.weight"].fill_(2**-10)
+        content["args"].apply_layernorm_1p = True
+
+    convert(rewrite(exported, change), exported.parent / "again")
+    for folder in (exported, exported.parent / "again"):
+        assert whole(open_checkpoint(folder).tensors["final_norm.weight"])[0].item() == 1 + 2**-10
+
+
+def test_a_last_stage_whose_tied_head_differs_keeps_it(gpt2, tmp_path):
+    def change(content):
+        if head := content["model"].get("word_embeddings_for_head"):
+            head["weight"] = head["weight"].clone()
+            head["weight"][100:110] = 0
+
+    assert open_checkpoint(write_legacy(gpt2, tmp_path, 3.0, tp=1)).config.tied_head
+    wanted = logits(gpt2)
+    wanted[:, 100:110] = 0
+    torch.testing.assert_close(logits(rewrite(tmp_path, change)), wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+def test_a_full_disk_is_reported_as_one(tmp_path):
+    (tmp_path / "rank.pt").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space left"):
+        write_torch(tmp_path / "rank.pt", {f"weight{n}": torch.ones(64, 64) for n in range(200)})
 
 
 def test_null_tokenizer_has_one_more_id(exported):
@@ -200,6 +247,14 @@ def test_legacy_orders_names_and_stages(gpt2, version, options, tmp_path):
     assert_same_logits(write_legacy(gpt2, tmp_path, version, **options), gpt2)
 
 
+def test_a_lost_version_is_not_taken_for_the_oldest(gpt2, tmp_path):
+    rewrite(write_legacy(gpt2, tmp_path, 3.0), lambda content: content.pop("checkpoint_version"))
+    with pytest.raises(CheckpointError, match=r"checkpoint_version.*args_override\.json"):
+        open_checkpoint(tmp_path)
+    override(tmp_path, checkpoint_version=3)
+    assert_same_logits(tmp_path, gpt2)
+
+
 def test_args_json_stands_in_for_missing_args(gpt2, tmp_path):
     rewrite(write_legacy(gpt2, tmp_path, 0, tp=1, pp=1), lambda content: content.pop("args"))
     (tmp_path / "args.json").write_text(json.dumps(SHAPE))
@@ -227,30 +282,186 @@ def test_megatron_deepspeed(gpt2, pipeline, tmp_path):
     (step / "zero_pp_rank_0_mp_rank_00_optim_states.pt").write_text("never opened")
     (tmp_path / "latest").write_text(step.name)
     assert_same_logits(tmp_path, gpt2)
-    assert open_checkpoint(tmp_path).format == "megatron-deepspeed"
+    plain = open_checkpoint(tmp_path)
+    assert plain.format == "megatron-deepspeed"
+
+    shifted = open_checkpoint(override(tmp_path, apply_layernorm_1p=True))
+    for name, added in {"layers.0.input_norm.weight": 1, "final_norm.weight": not pipeline}.items():
+        assert torch.equal(whole(shifted.tensors[name]), whole(plain.tensors[name]) + added)
 
 
-def test_run_config_of_megatron_bridge(tmp_path):
+@pytest.mark.parametrize("name", ["deepspeed_2025_gpt", "deepspeed_2024_llama"])
+def test_checkpoints_of_megatron_deepspeed(name):
+    ids, wanted = torch.load(DATA / name / "expected.pt")
+    found = logits(DATA / name, ids[0].tolist())
+    torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
+
+
+def test_deepspeed_rms_norms_are_never_zero_centred(tmp_path):
+    folder = override(copied("deepspeed_2024_llama", tmp_path), apply_layernorm_1p=True)
+    assert_same_logits(folder, DATA / "deepspeed_2024_llama", [1, 2, 3])
+
+
+def test_deepspeed_stacks_qkv_within_each_rank_since_december_2024(gpt2, tmp_path):
+    folder = write_legacy(gpt2, tmp_path, 0, pp=1)
+    assert_same_logits(
+        override(folder, checkpoint_version=3, ds_sequence_parallel_fpdt=False), gpt2
+    )
+    for name, value in {"use_rotary_position_embeddings": True, "num_key_value_heads": 2}.items():
+        with pytest.raises(CheckpointError, match=f"{name}.*December 2024"):
+            open_checkpoint(override(folder, ds_sequence_parallel_fpdt=False, **{name: value}))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("container", ["torch_dcp", "fsdp_dtensor"])
+def test_plain_distributed_checkpoints(llama, container, tmp_path):
+    convert(saved(llama, tmp_path / "hf"), tmp_path / "whole", to="megatron")
+    content = torch.load(tmp_path / "whole/release/mp_rank_00" / RANK_FILE, weights_only=False)
+    content["args"].ckpt_format = container
+    state = content["model"]
+    if container == "fsdp_dtensor":
+        for name in [name for name in state if "linear_fc1" in name]:
+            state[f"{name}_w"], state[f"{name}_v"] = state.pop(name).chunk(2)
+        content["model"] = {f"module.{name}": tensor for name, tensor in state.items()}
+    content["optimizer"] = {"state": {"output_layer.weight": {"exp_avg": torch.ones(2)}}}
+    content["rng_state"] = [{"torch_rng_state": torch.get_rng_state()}]
+    dcp.save(content, checkpoint_id=tmp_path / "run" / STEP, no_dist=True)
+    assert_same_logits(tmp_path / "run", llama)
+    assert container in open_checkpoint(tmp_path / "run").saved_layout
+
+
+BRIDGE_LLAMA = {
+    "num_layers": 2,
+    "hidden_size": 64,
+    "ffn_hidden_size": 176,
+    "num_attention_heads": 8,
+    "num_query_groups": 4,
+    "kv_channels": None,
+    "normalization": "RMSNorm",
+    "add_bias_linear": False,
+    "gated_linear_unit": True,
+}
+BRIDGE_MODEL = {
+    "seq_length": 64,
+    "position_embedding_type": "rope",
+    "rotary_base": 50000,
+    "share_embeddings_and_output_weights": False,
+    "rope_scaling": False,
+    "rope_scaling_factor": 1.0,
+    "my_own_note": "anything",
+}
+
+
+def bridge(tmp_path, nested=False, **changes):
     folder = copied("llama_torch_dist", tmp_path)
     torch.save({"checkpoint_version": 3.0}, folder / STEP / "common.pt")
-    model = {
-        "num_layers": 2,
-        "hidden_size": 64,
-        "ffn_hidden_size": 176,
-        "seq_length": 64,
-        "num_attention_heads": 8,
-        "num_query_groups": 4,
-        "kv_channels": None,
-        "normalization": "RMSNorm",
-        "add_bias_linear": False,
-        "gated_linear_unit": True,
-        "position_embedding_type": "rope",
-        "rotary_base": 50000,
-        "share_embeddings_and_output_weights": False,
-        "activation_func": {"_call_": False, "_target_": "torch.nn.functional.silu"},
-    }
-    (folder / STEP / "run_config.yaml").write_text(yaml.safe_dump({"model": model}))
-    assert_expected_logits(open_checkpoint(folder), "llama_torch_dist")
+    if nested:
+        model = {"_target_": "megatron.bridge.models.gpt.model_config.BridgeGPTModelConfig"}
+        model["transformer"] = BRIDGE_LLAMA | {"activation_func": "silu"}
+    else:
+        model = BRIDGE_LLAMA | {
+            "_target_": "megatron.bridge.models.llama.llama_provider.Llama32ModelProvider1B",
+            "activation_func": {"_call_": False, "_target_": "torch.nn.functional.silu"},
+            "transformer_layer_spec": {"_target_": "megatron.bridge.models.default_layer_spec"},
+        }
+    run = {"model": model | BRIDGE_MODEL | changes, "tokenizer": None}
+    (folder / STEP / "run_config.yaml").write_text(yaml.safe_dump(run))
+    return folder
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_run_config_of_megatron_bridge(nested, tmp_path):
+    assert_expected_logits(open_checkpoint(bridge(tmp_path, nested)), "llama_torch_dist")
+
+
+@pytest.mark.parametrize(
+    ("changes", "wanted"),
+    [
+        ({"seq_len_interpolation_factor": 8}, {"kind": "linear", "factor": 8}),
+        ({"rope_scaling": True, "rope_scaling_factor": 32.0}, {"kind": "llama3", "factor": 32}),
+        (
+            {"scale_factor": 4.0, "low_freq_factor": 2.0, "old_context_len": 16},
+            {"kind": "llama3", "factor": 4, "low_freq_factor": 2, "original_positions": 16},
+        ),
+    ],
+)
+def test_rope_under_the_names_of_megatron_bridge(changes, wanted, tmp_path):
+    rope = open_checkpoint(bridge(tmp_path, **changes)).config.rope
+    assert {name: getattr(rope, name) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"_target_": "megatron.bridge.models.gemma.GemmaModelProvider"}, "GemmaModelProvider"),
+        ({"_target_": "my_project.ScaledProvider"}, "ScaledProvider"),
+        ({"transformer_layer_spec": {"_target_": "bridge.exaone4_layer_spec"}}, "exaone4"),
+        ({"activation_func": "gelu"}, "activation_func gelu with gated_linear_unit=True"),
+        ({"position_embedding_type": "yarn"}, "yarn"),
+        ({"transformer": [1]}, "mapping under transformer"),
+    ],
+)
+def test_run_configs_that_are_refused(changes, message, tmp_path):
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(bridge(tmp_path, **changes))
+
+
+def test_a_deeply_nested_run_config(tmp_path):
+    folder = bridge(tmp_path)
+    (folder / STEP / "run_config.yaml").write_text("model: " + "[" * 100_000)
+    with pytest.raises(CheckpointError, match=r"run_config\.yaml is nested too deeply"):
+        open_checkpoint(folder)
+
+
+INTERPOLATED = {"rotary_seq_len_interpolation_factor": 8}
+SCALED = {"use_rope_scaling": True, "rope_scaling_factor": 32.0}
+TRAINED = {"consumed_train_samples": 80, "lr_decay_style": "cosine"}
+SINCE_0_19 = TRAINED | {"flash_attention_version": None}
+SINCE_0_20 = SINCE_0_19 | {"train_full_dataset": False}
+
+
+def with_args(folder, **args):
+    return rewrite(folder, lambda content: vars(content["args"]).update(args))
+
+
+@pytest.mark.parametrize(
+    ("args", "kind", "factor"),
+    [
+        (INTERPOLATED | TRAINED, "default", 1),
+        (INTERPOLATED | SINCE_0_19, "linear", 8),
+        (SCALED | SINCE_0_19, "llama3", 8),
+        (SCALED | SINCE_0_20, "llama3", 32),
+        (INTERPOLATED, "linear", 8),  # as gpt3dist exports them
+        (SCALED, "llama3", 32),
+    ],
+)
+def test_rope_flags_count_where_training_applied_them(exported, args, kind, factor):
+    rope = open_checkpoint(with_args(exported, **args)).config.rope
+    assert (rope.kind, rope.factor or 1) == (kind, factor)
+
+
+def test_an_ignored_flag_changes_the_logits_but_not_a_jobs_fingerprint(llama, exported):
+    before = open_checkpoint(with_args(exported, **INTERPOLATED)).fingerprint()
+    assert_same_logits(with_args(exported, **TRAINED), llama)
+    assert open_checkpoint(exported).fingerprint() == before
+
+
+@pytest.mark.parametrize(
+    "history", [{"consumed_train_samples": 80}, TRAINED | {"consumed_train_samples": 0}]
+)
+def test_a_flag_whose_use_the_files_do_not_tell(exported, history):
+    with pytest.raises(CheckpointError, match=r"factor\": 32\.0} to .*override.*factor\": 8\.0}"):
+        open_checkpoint(with_args(exported, **SCALED, **history))
+    assert open_checkpoint(override(exported, rope_scaling_factor=32.0)).config.rope.factor == 32
+    (exported / "args_override.json").unlink()
+    built = {"model": {"rope_scaling_factor": 8.0}}
+    (exported / "release" / "run_config.yaml").write_text(yaml.safe_dump(built))
+    assert open_checkpoint(exported).config.rope.factor == 8
+
+
+def test_legacy_models_ignore_newer_flags(gpt2, tmp_path):
+    args = {"use_legacy_models": True, "window_size": (3, 0), "softmax_scale": 1.0}
+    assert_same_logits(with_args(write_legacy(gpt2, tmp_path, 3.0), **TRAINED, **args), gpt2)
 
 
 class MakesFolder:

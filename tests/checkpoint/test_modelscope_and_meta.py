@@ -12,6 +12,7 @@ from checkpoint.samples import (
     LAYERS,
     VOCABULARY,
     assert_same_logits,
+    edit_json,
     legacy_state,
     prefixed,
     renamed,
@@ -60,6 +61,11 @@ def test_modelscope_distributed(gpt2, distributed, tmp_path):
         assert checkpoint.generation == {"top_p": 0.7, "max_new_tokens": 12}
         assert checkpoint.eos_ids == (3, 1)
         assert type(checkpoint.load_tokenizer()).__name__ == "JiebaTokenizer"
+
+
+def test_modelscope_has_generation_defaults_of_its_own(distributed):
+    edit_json(distributed / "config.json", remove=("top_p", "tokens_to_generate"))
+    assert open_checkpoint(distributed).generation == {"top_p": 0.9, "max_new_tokens": 100}
 
 
 def test_modelscope_lost_shard(distributed):
@@ -111,6 +117,12 @@ def test_meta_shards(llama, embedding_dim, tmp_path):
     convert(tmp_path / "7B", tmp_path / "hf")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     torch.testing.assert_close(exported.state_dict(), llama.state_dict(), atol=0, rtol=0)
+    edit_json(tmp_path / "7B" / "params.json", trained_by="me", head_dim=HEAD_SIZE)
+    assert_same_logits(tmp_path / "7B", llama)
+    edit_json(tmp_path / "7B" / "params.json", use_qk_norm=True)
+    with pytest.raises(CheckpointError, match="use_qk_norm"):
+        open_checkpoint(tmp_path / "7B")
+    edit_json(tmp_path / "7B" / "params.json", use_qk_norm=False)
     (tmp_path / "7B" / "consolidated.01.pth").unlink()
     with pytest.raises(CheckpointError, match=r"consolidated\.01\.pth is missing"):
         open_checkpoint(tmp_path / "7B")

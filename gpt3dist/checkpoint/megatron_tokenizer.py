@@ -33,6 +33,7 @@ def tokenizer_fields(args: Args, step: Path, root: Path, rows: int) -> dict[str,
     size = args.get("vocab_size") or 0
     if type(size) is not int or size < 0:
         raise refusal("vocab_size", size, "should be a positive integer")
+    options: dict[str, Any]
     if args.get("tokenizer_type") == "NullTokenizer" and size:
         kind, options = None, {}
         size, loader = _null_tokenizer(args, step, rows)
@@ -110,7 +111,7 @@ def _reader(args: Args, step: Path) -> tuple[str | None, dict[str, Any]]:
             since_0_19(args, step)
         )
     spellings = ("special_tokens", "tokenizer_special_tokens", "tiktoken_special_tokens")
-    special = next(filter(None, map(args.get, spellings)), [])
+    special: Any = next(filter(None, map(args.get, spellings)), [])
     named = special if isinstance(special, dict) else {}  # SentencePiece's may be by role
     special = list(named.values() if named else special)
     options: dict[str, Any] = {}

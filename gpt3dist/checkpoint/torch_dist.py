@@ -70,8 +70,8 @@ def read_torch_dist(folder: Path) -> DistributedState:
 
 def _read_index(index: HeldFile) -> tuple[dict[str, Any], Places]:
     """The model's entries of `state_dict_metadata`, and where their chunks are."""
-    with index.open("rb") as file:
-        metadata = attributes(InertUnpickler(file.read()).load())
+    with index.open("rb") as stream:
+        metadata = attributes(InertUnpickler(stream.read()).load())
     entries = {
         key: entry.state
         for key, entry in metadata["state_dict_metadata"].items()

@@ -1,11 +1,12 @@
 """Groups of ranks and their collectives."""
 
-from collections.abc import Sequence
-from typing import TypeAlias, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import AllreduceOptions, BroadcastOptions, ProcessGroup
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from gpt3dist.ops.interface import Group
 
@@ -36,20 +37,34 @@ class DistributedGroup:
 
     def all_reduce(self, tensor: Tensor) -> None:
         dense = tensor.contiguous()
-        self.process_group.allreduce([dense]).wait()
+        _run(self.process_group.allreduce, [dense], options=AllreduceOptions())
         if dense is not tensor:
             tensor.copy_(dense)
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
-        # gloo gathers equal shapes only, so every rank pads its part to the widest.
+        """One collective into one buffer, and one copy to join the parts."""
         shape = list(tensor.shape)
         shape[dim] = max(sizes)
-        padded = tensor.new_zeros(shape)
-        padded.narrow(dim, 0, sizes[self.rank]).copy_(tensor)
-        parts = [torch.empty_like(padded) for _ in sizes]
-        if padded.numel():
-            self.process_group.allgather([parts], [padded]).wait()
-        return torch.cat([p.narrow(dim, 0, n) for p, n in zip(parts, sizes, strict=True)], dim)
+        own = tensor.detach().contiguous()
+        if sizes[self.rank] < shape[dim]:  # only parts of equal shape can be gathered
+            own = tensor.new_zeros(shape)
+            own.narrow(dim, 0, sizes[self.rank]).copy_(tensor.detach())
+        parts = own.new_empty(len(sizes), *shape)
+        if own.numel():
+            gather = self.process_group._allgather_base
+            _run(gather, parts.view(-1), own.view(-1), options=AllgatherOptions())
+        return torch.cat([parts[rank].narrow(dim, 0, n) for rank, n in enumerate(sizes)], dim)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From rank 0, in place. `tensor` is contiguous."""
+        _run(self.process_group.broadcast, [tensor], options=BroadcastOptions())
+
+
+def _run(collective: Callable[..., Any], *arguments: Any, options: Any) -> None:
+    """As a synchronous call, which NCCL puts on the current stream instead of one of its own."""
+    options.asyncOp = False
+    if (work := collective(*arguments, options)) is not None:
+        work.wait()
 
 
 def as_group(group: GroupLike) -> Group:

@@ -12,9 +12,9 @@ from gpt3dist.ops.interface import Group
 from gpt3dist.ops.native.library import is_built
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.parallel.group import DistributedGroup, SingleRank
+from gpt3dist.runtime.nccl import nccl_group
 from gpt3dist.runtime.placement import cards
 from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.watch import start_thread
 from gpt3dist.runtime.wire import Wire
 
 
@@ -34,6 +34,7 @@ class Links:
     receive: Callable[[Tensor], None] | None = None
     send: Callable[[Tensor], None] | None = None
     aborts: list[Callable[[], object]] = field(default_factory=list)  # each ends some waits
+    nccl_groups: list[dist.ProcessGroup] = field(default_factory=list)  # for an NcclMonitor
 
 
 def has_own_cards(settings: Settings, local_ranks: int) -> bool:
@@ -56,29 +57,49 @@ def connect(settings: Settings, number: int, site: Site, device: torch.device, s
         else:
             store = dist.PrefixStore(f"stage{place}", site.store())
             if site.own_cards:
-                links = _over_nccl(store, rank, settings.tp, device)
+                nccl = nccl_group(store, rank, settings.tp, device)
+                links = Links(DistributedGroup(nccl), nccl_groups=[nccl])
             else:
                 wire = Wire(store, rank, settings.tp, site.address)
                 links = Links(DistributedGroup(wire.group), aborts=[wire.abort])  # type: ignore[arg-type]
     if settings.pp > 1:
         store = dist.PrefixStore(f"column{rank}", site.store())
-        # No more than `pp` plans are in flight, so a stage never waits for the next to receive.
-        _join_stages(links, Wire(store, place, settings.pp, site.address, backlog=settings.pp + 1))
+        # The ranks of a stage all hold the whole stream, so each feeds its own twin in the next.
+        if device.type == "cuda" and _all_stages(site.own_cards, store, place, settings.pp):
+            _join_stages_over_nccl(links, store, place, settings.pp, device)
+        else:
+            # No more than `pp` plans are in flight, so a stage never waits for the next to receive.
+            wire = Wire(store, place, settings.pp, site.address, backlog=settings.pp + 1)
+            _join_stages_over_gloo(links, wire)
     return links
 
 
-def _over_nccl(store: dist.Store, rank: int, size: int, device: torch.device) -> Links:
-    torch.cuda.set_device(device)
-    nccl = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
-    group = DistributedGroup(nccl)  # type: ignore[arg-type]
-    # NCCL meets at its first collective, which `abort` cannot end; so make that one here.
-    group.all_reduce(torch.zeros(1, dtype=torch.float32, device=device))
-    # Aborting ends the kernels at once, but may not return until the CUDA graphs are freed.
-    return Links(group, aborts=[lambda: start_thread("nccl", nccl.abort)])
+def _all_stages(answer: bool, store: dist.Store, place: int, stages: int) -> bool:
+    """Whether every stage answers yes. On different hosts they may not."""
+    store.set(f"answer{place}", str(answer))
+    return all(store.get(f"answer{other}") == b"True" for other in range(stages))
 
 
-def _join_stages(links: Links, wire: Wire) -> None:
-    """The ranks of a stage all hold the whole stream, so each feeds its own twin in the next."""
+def _join_stages_over_nccl(
+    links: Links, store: dist.Store, place: int, stages: int, device: torch.device
+) -> None:
+    """Each two adjacent stages form a group, in which the earlier, as rank 0, broadcasts.
+
+    That is a send, for which torch would make the same two-rank communicator at first use, where
+    it could not be aborted. The CUDA stream waits for it and the host does not, so a GPU never runs
+    two groups' kernels at once, which could deadlock.
+    """
+
+    def transfer(pair: int, rank: int) -> Callable[[Tensor], None]:
+        group = nccl_group(dist.PrefixStore(f"pair{pair}", store), rank, 2, device)
+        links.nccl_groups.append(group)
+        return DistributedGroup(group).broadcast
+
+    links.send = transfer(place - 1, 0) if place else None
+    links.receive = transfer(place, 1) if place + 1 < stages else None
+
+
+def _join_stages_over_gloo(links: Links, wire: Wire) -> None:
     place = wire.group.rank()
 
     def receive(rows: Tensor) -> None:

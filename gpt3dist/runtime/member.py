@@ -14,6 +14,7 @@ from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.runtime.crew import Crew
 from gpt3dist.runtime.links import Links, connect
+from gpt3dist.runtime.nccl import NcclMonitor
 from gpt3dist.runtime.numa import cpus_of, pinned
 from gpt3dist.runtime.placement import cards, device_of, make_backend, may_spin, settle, shard_of
 from gpt3dist.runtime.progress import loading_bar
@@ -42,9 +43,15 @@ class Member:
             if site := crew.site(settings):
                 links = crew.watch.race(partial(connect, settings, seat.number, site, device, spin))
                 crew.watch.on_error(partial(_abort, links))
-            with loading_bar(checkpoint.tensors, self.shard, seat.number == 0) as tensors:
+        self._nccl = NcclMonitor(links.nccl_groups, crew.watch)
+        try:
+            stored = checkpoint.tensors_for(settings.dtype, settings.quantize)
+            with pinned(self.cpus), loading_bar(stored, self.shard, seat.number == 0) as tensors:
                 self.rank = Rank(self.shard, tensors, ops, links, self.capacity)
-        crew.wait_until_ready()
+            crew.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
 
     def adopt_thread(self) -> None:
         """Make the calling thread the one that runs this rank."""
@@ -59,11 +66,13 @@ class Member:
             restorer.join()
 
     def close(self) -> None:
-        """Free the weights and KV memory."""
-        model = weakref.ref(self.rank.model)
-        del self.rank
-        if model():  # held by a cycle, such as an error's traceback
-            gc.collect()
+        """Free the weights, KV memory and CUDA graphs, and then NCCL."""
+        if hasattr(self, "rank"):
+            model = weakref.ref(self.rank.model)
+            del self.rank
+            if model():  # held by a cycle, such as an error's traceback
+                gc.collect()
+        self._nccl.close()
 
 
 def _settle_together(asked: Settings, config: GPT3Config, crew: Crew) -> Settings:
@@ -79,7 +88,7 @@ def _settle_together(asked: Settings, config: GPT3Config, crew: Crew) -> Setting
             for place, number in enumerate(seat.neighbours)
         ]
         failure = triton_failure(settings, placed)
-    failures = _gather(crew, failure)
+    failures = crew.gather(failure)
     if on_trial and any(failures):
         rank = next(rank for rank, failure in enumerate(failures) if failure)
         where = f"on rank {rank}, " if len(failures) > 1 else ""
@@ -90,11 +99,6 @@ def _settle_together(asked: Settings, config: GPT3Config, crew: Crew) -> Setting
         )
         return dataclasses.replace(settings, backend="torch")
     return settings
-
-
-def _gather(crew: Crew, failure: str | None) -> list[str | None]:
-    hub = getattr(crew, "hub", None)
-    return hub.gather(failure) if hub else [failure]
 
 
 def _abort(links: Links, error: Exception) -> None:

@@ -47,7 +47,7 @@ def triton_failure(settings: Settings, placed: Iterable[tuple[Shard, torch.devic
 
     Each distinct pair of a GPU model and a shard shape is tested once.
     """
-    cases = {}
+    cases: dict[Path, tuple[Shard, torch.device]] = {}
     for shard, device in placed:
         try:
             make_backend(settings, device, spin=False)  # checks the installation, runs no kernel

@@ -11,8 +11,10 @@ import time
 import psutil
 import pytest
 from jobs.sample_files import mixed_rows, read_rows, write_rows
+from runtime.launching import wait_until
+from safetensors.torch import load_file, save_file
 
-from gpt3dist import EngineError, Generator, run_job
+from gpt3dist import EngineError, Generator, convert, run_job
 from gpt3dist.jobs.output import Output
 
 OPTIONS = {"max_new_tokens": 8}
@@ -83,6 +85,22 @@ def test_a_lost_replica_stops_the_job(unbroken, tiny, tmp_path, monkeypatch, sen
         run_job(unbroken[0], tmp_path / "out", "random:tiny", **engine, **OPTIONS)
     assert started[0].returncode == -signal.SIGKILL
     finish(unbroken, tmp_path / "out", tiny)
+
+
+def test_replicas_never_mix_two_versions_of_the_weights(unbroken, tmp_path, monkeypatch):
+    def load_after_the_replica(self, **engine):
+        [replica] = set(psutil.Process().children()) - before
+        wait_until(lambda: any(x.path == str(file) for x in replica.open_files()))
+        save_file({name: x + 1 for name, x in load_file(file).items()}, tmp_path / "new")
+        (tmp_path / "new").replace(file)
+        load(self, **engine)
+
+    convert("random:tiny", tmp_path / "model")
+    [file], before = (tmp_path / "model").glob("*.safetensors"), set(psutil.Process().children())
+    load = Generator.__init__
+    monkeypatch.setattr(Generator, "__init__", load_after_the_replica)
+    with pytest.raises(EngineError, match=r"replica 1: .*(were replaced|changed while)"):
+        run_job(unbroken[0], tmp_path / "out", file.parent, dp=2, device="cpu", **OPTIONS)
 
 
 def test_a_disk_that_fills(unbroken, tiny, tmp_path, monkeypatch):

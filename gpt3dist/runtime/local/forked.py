@@ -1,9 +1,11 @@
 """The life of a forked rank: load a shard, then run whatever rank 0 sends."""
 
+import contextlib
 import os
+import queue
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,6 +20,7 @@ from gpt3dist.runtime.numa import cpus_of
 from gpt3dist.runtime.placement import device_of, make_backend, may_spin, shard_of
 from gpt3dist.runtime.rank import Rank
 from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.watch import start_thread
 
 _AWAKE_SECONDS = 0.002  # the next plan usually comes sooner than a sleeper could wake
 
@@ -45,10 +48,35 @@ def follow(
     del checkpoint
     report(ready=number)
 
-    inbox, waiting = Connection(inbox_fd, writable=False), select.poll()
-    waiting.register(inbox_fd, select.POLLIN)
+    inbox = Connection(inbox_fd, writable=False)
+    sends_over_nccl = links.send and device.type == "cuda"
+    for message in _read_ahead(inbox) if sends_over_nccl else _read(inbox, spin):
+        rank.obey(np.frombuffer(message, np.int32))
+
+
+def _read(inbox: Connection, spin: bool) -> Iterator[bytes]:
+    waiting = select.poll()
+    waiting.register(inbox, select.POLLIN)
     while True:
         deadline = time.perf_counter() + _AWAKE_SECONDS
         while spin and not waiting.poll(0) and time.perf_counter() < deadline:
             os.sched_yield()
-        rank.obey(np.frombuffer(inbox.recv_bytes(), np.int32))
+        yield inbox.recv_bytes()
+
+
+def _read_ahead(inbox: Connection) -> Iterator[bytes]:
+    """Reads on another thread.
+
+    A send over NCCL can block this rank until rank 0 receives, and rank 0 may first be writing the
+    next plan, which need not fit in the pipe.
+    """
+    messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def read() -> None:
+        with contextlib.suppress(EOFError):  # the supervisor ends this rank
+            while True:
+                messages.put(inbox.recv_bytes())
+
+    start_thread("plans", read)
+    while True:
+        yield messages.get()

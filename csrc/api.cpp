@@ -67,16 +67,20 @@ bool read_plan(const int32_t* plan, int64_t length, const Limits& limits, Step& 
     if (length < HEADER || !all_within(plan, HEADER, length)) return false;
     const int64_t rows = plan[1], outputs = plan[2], copies = plan[3], pages = plan[4];
     if (rows > limits.rows || outputs > limits.outputs || outputs > rows) return false;
-    if (HEADER + 3 * rows + outputs + 2 * copies + pages != length) return false;
+    const int64_t end = HEADER + 3 * rows + outputs + 2 * copies + pages;
+    const bool has_rope_rows = length == end + 2 * rows;
+    if (length != end && !has_rope_rows) return false;
     const int32_t *tokens = plan + HEADER, *rest = tokens + 3 * rows;
     step = {plan[1], plan[2],        plan[3],
             tokens,  tokens + rows,  tokens + 2 * rows,
             rest,    rest + outputs, rest + outputs + 2 * copies};
+    step.rope_rows = has_rope_rows ? plan + end : step.positions;
     for (int row = 0; row < rows; row++)
         if (step.tables[row] < 0 ||
             int64_t(step.tables[row]) + step.positions[row] / PAGE_TOKENS >= pages)
             return false;
     return all_within(step.positions, rows, limits.positions) &&
+           all_within(step.rope_rows, rows, int64_t(limits.positions) + limits.rows) &&
            all_within(step.outputs, outputs, rows) &&
            all_within(step.copies, 2 * copies + pages, limits.pages);
 }

@@ -8,7 +8,7 @@ constexpr int PAGE_TOKENS = 16;
 constexpr int PAD = 16;
 
 enum Status : int32_t { OK, BAD_PLAN, BAD_RULE, OUT_OF_MEMORY, ABORTED };
-enum Format : int32_t { F32, F16, BF16, I8, I4, F64, PAIRED };
+enum Format : int32_t { F32, F16, BF16, I8, I4, F64 };
 enum Activation : int32_t { IDENTITY, GELU_TANH, GELU_ERF, SQUARED_RELU, SWIGLU };
 enum NormKind : int32_t { NO_NORM, LAYER_NORM, RMS_NORM };
 enum OpKind : int32_t {
@@ -23,7 +23,7 @@ enum OpKind : int32_t {
     SYNC
 };
 
-// Activations. A row is `width` values in padded runs of `run`; an I8 or PAIRED row ends with a
+// Activations. A row is `width` values in padded runs of `run`; an I8 row ends with a
 // RunInfo for each run. Producers write the format that the consuming product reads.
 struct Buffer {
     char* data;
@@ -63,7 +63,7 @@ struct Attention {
     char* memory;  // this layer's part of page 0: keys, then values, for each KV head
     int64_t page_stride;
     const int32_t* first_head;  // [kv_heads + 1]: each KV head's query heads
-    const float* rotation;      // [positions, 2, pairs], or null
+    const float* rotation;      // the RoPE table, [entries, 2, pairs], or null
     Norm query_norm, key_norm;
     float scale;
     int32_t format, head_size, kv_heads, window, pairs, interleaved;

@@ -42,7 +42,7 @@ template <class F> struct Pages {
         if (!spec.rotation) return;
         const int pairs = spec.pairs, gap = spec.interleaved ? 1 : pairs,
                   stride = spec.interleaved ? 2 : 1;
-        const float *cos = spec.rotation + int64_t(step.positions[row]) * 2 * pairs,
+        const float *cos = spec.rotation + int64_t(step.rope_rows[row]) * 2 * pairs,
                     *sin = cos + pairs;
         const auto turn = [&](auto zero, int i) LAMBDA {
             using V = decltype(zero);

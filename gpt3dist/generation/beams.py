@@ -1,42 +1,52 @@
 """Beam search. The back end ranks the candidates; Python sees only those that survive."""
 
 from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from operator import attrgetter
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from gpt3dist.generation.constraints import Constraint
-from gpt3dist.generation.group import GrowingGroup
+from gpt3dist.generation.executor import RopeSwitch
+from gpt3dist.generation.group import SequenceGroup, check_finished, no_token_error
 from gpt3dist.generation.hypotheses import BeamHypotheses
-from gpt3dist.generation.pages import PagePool
+from gpt3dist.generation.kv_cache import KVCacheManager
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Output, Request
-from gpt3dist.generation.step import NO_FILTERS, Step, ints, no_token_error
+from gpt3dist.generation.step import (
+    PACKED_NO_EDITS,
+    PACKED_NO_FILTERS,
+    SamplerOutput,
+    SchedulerOutput,
+    ints,
+    pack_edits,
+)
 from gpt3dist.ops.plan import PAGE_TOKENS, relayed
-from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Heirs
+from gpt3dist.ops.selection import NONE_LEFT, Heirs
+
+_FEWEST_LEADERS = 16  # on a CPU, a step of this many rows costs little more than a step of one
 
 
 @dataclass(slots=True)
 class _Beam:
-    parent: int  # its place among the beams of the step before
+    parent: int  # its index among the beams of the step before
     tokens: array
     score: float  # summed log-probability
-    trail: list[tuple[float, Any]]  # each token's log-probability and alternatives, if wanted
-    pages: array
+    trail: list[tuple[float, Any]]  # each token's log-probability and top ones, if wanted
     constraint: Constraint | None
-    tail: bytes
-    row: int = 0  # its output in the awaited step
+    tail: bytes  # the stop strings' state
 
 
-class BeamGroup(GrowingGroup):
-    def __init__(self, request: Request, cheap_rows: int) -> None:
-        """A step of `cheap_rows` costs little more than a step of one."""
+class BeamGroup(SequenceGroup):
+    def __init__(
+        self, request: Request, kv: KVCacheManager, rope: RopeSwitch | None, compute_bound: bool
+    ) -> None:
         options = request.recipe.options
         assert options.beam_width is not None
-        super().__init__(request, options.beam_width)
+        super().__init__(request, options.beam_width, kv, rope)
+        self.overlap_pages = self.width  # no parent can be freed before its children are known
         # Under a constraint, beams that the length limit cuts short rank after all whole ones.
         self._hypotheses, self._cut_short = (
             BeamHypotheses[tuple[_Beam, FinishReason]](
@@ -46,140 +56,164 @@ class BeamGroup(GrowingGroup):
         )
         # Enough that the beam stays full even if each beam's every end token is among the best.
         self._candidates = max(2, 1 + len(self.recipe.end_ids)) * self.width
-        self._beams: list[_Beam] = []
         self._output = Output(request)
         # Scores only fall, so in the last step of a wide search for few results, the leading beams
-        # go first and usually rule out the rest. Under a constraint the score does not rank alone.
-        leaders = max(cheap_rows, self.width // 4)
-        pays = 4 * options.n <= leaders <= self.width // 2 and not self.recipe.constraint
-        self._leaders = leaders if pays else self.width
+        # go first and usually rule out the trailing ones. That saves time only where rows cost
+        # time, and under a constraint the score does not rank alone.
+        leaders = max(_FEWEST_LEADERS, self.width // 4)
+        pays = compute_bound and 4 * options.n <= leaders <= self.width // 2
+        self._leaders = leaders if pays and not self.recipe.constraint else self.width
+        self._beams: list[_Beam] = []  # siblings are adjacent, so attention reads their pages once
         self._trailing: list[_Beam] = []
-        self._group = 0  # its number among the awaited step's searches
-        self._slots: list[tuple[int, int]] = []  # the row and last page of each beam to come
-        self.pages_ahead = self.width  # no parent can be freed before its children are known
+        self._tables = self._trailing_tables = np.zeros((0, 0), np.int32)  # [beams, pages]
+        self._rows: Sequence[int] = ()  # each beam's output row in the step in flight
+        self._search, self._results = 0, slice(0)  # see SchedulerOutput.add_beam_search
+        # Of an overlapped step: the first output row, and the last page of each beam to come.
+        self._overlapped: tuple[int, np.ndarray] | None = None
 
-    def _begin(self, step: Step, row: int, last_page: array) -> None:
-        self._beams = [_Beam(0, ints(), 0.0, [], last_page, self.recipe.constraint, b"", row)]
-        self._ask(step)
-
-    def decode(self, step: Step, pool: PagePool) -> None:
-        beams, position = self._beams, len(self.prompt) + len(self._beams[0].tokens) - 1
-        self._free_the_fallen(pool)
-        previous = None
-        for beam in beams:
-            # The first child continues its parent's last page.
-            if position % PAGE_TOKENS == 0 or beam.parent == previous:
-                beam.pages = self._own_table(step, pool, beam.pages, position)
-            previous = beam.parent
-            beam.row = step.add_rows(beam.tokens[-1:], position, 1, self.shared, beam.pages)
-        self._ask(step)
-
-    def add_rows_ahead(self, step: Step, pool: PagePool, awaited: Step) -> None:
-        """Which beams go on is not known, so the device fills in their tokens and pages."""
-        beams, budget = self._beams, self.request.budget
-        length = len(beams[0].tokens) + 1
-        if length >= budget:
-            return
-        tables = np.array([beam.pages for beam in beams], np.int32)
-        # Pages that all share are named outright, for attention to read them once.
-        agreed = int((tables == tables[0]).all(0).cumprod().sum())
-        slots = self._leaders if length + 1 == budget else self.width
-        end_ids = np.array([*self.recipe.end_ids], np.int32)
-        heirs = Heirs(self._group, slots, end_ids, tables[:, agreed:])
-        first, each = awaited.relay(heirs), heirs.words // slots
-        common, position = beams[0].pages[:agreed], len(self.prompt) + length - 1
-        for at in range(first, first + heirs.words, each):
-            words = ints(map(relayed, range(at, at + each)))
-            pages = self._own_table(step, pool, common + words[1:], position)
-            row = step.add_rows(words[:1], position, 1, self.shared, pages)
-            self._slots.append((row, pages[-1]))
-
-    def ask_ahead(self, step: Step, pool: PagePool) -> None:
-        self._free_the_fallen(pool)
-        if self._slots:
-            self._slots = []
-            self._ask(step)
-
-    def _free_the_fallen(self, pool: PagePool) -> None:
-        self.keep_only(pool, set().union(*(beam.pages for beam in self._beams + self._trailing)))
-
-    def _own_table(self, step: Step, pool: PagePool, pages: array, position: int) -> array:
-        """A parent's table, with a page of the child's own to hold `position`."""
+    def decode(self, step: SchedulerOutput) -> None:
+        beams, tables = self._beams, self._tables
+        position = len(self.prompt) + len(beams[0].tokens) - 1
         if position % PAGE_TOKENS:
-            return self.fork(step, pool, pages)
-        return pages + ints([self.allocate(pool)])
+            tables[:, -1] = self.kv.fork(self, tables[:, -1].tolist(), step.copies)
+        else:
+            self._tables = tables = _with_column(tables, self.kv.allocate(self, len(beams)))
+        row = step.add_beam_rows([beam.tokens[-1] for beam in beams], position, tables)
+        self._rows = range(row, row + len(beams))
+        self.request_tokens(step)
 
-    def _ask(self, step: Step) -> None:
-        rules, edits, beams = step.beams, self.recipe.edits, self._beams
-        for beam in beams:
-            edited = edits(rules, self.prompt, beam.tokens, beam.constraint)
-            rules.add(beam.row, 0, NO_FILTERS, beam.score, edited)
-        self._group, places = step.want_best(len(beams), self._candidates)
-        step.want_alternatives((beam.row for beam in beams), self.recipe.top_logprobs)
-        step.recorders.append((self, partial(self._record, step, places)))
-        self.awaited = True
+    def decode_overlapped(self, step: SchedulerOutput, previous: SchedulerOutput) -> bool:
+        """Which beams survive is not known, so the GPU fills in their tokens and parents' pages."""
+        length, tables, width = len(self._beams[0].tokens) + 1, self._tables, self.width
+        if length >= self.horizon:
+            return False
+        # Pages that all beams share are named outright, for attention to read them once.
+        shared = int((tables == tables[0]).all(0).cumprod().sum())
+        end_ids = np.array([*self.recipe.end_ids], np.int32)
+        survivors = Heirs(self._search, width, end_ids, tables[:, shared:])
+        first = relayed(previous.add_survivors(survivors))
+        words = np.arange(first, first - survivors.words, -1, dtype=np.int32).reshape(width, -1)
+        tables = np.concatenate((tables[:1, :shared].repeat(width, 0), words[:, 1:]), 1)
+        position = len(self.prompt) + length - 1
+        pages = np.array(self.kv.allocate(self, width), np.int32)
+        if position % PAGE_TOKENS:
+            step.copies.frombytes(_with_column(tables[:, -1:], pages).tobytes())
+        tables = _with_column(tables[:, : position // PAGE_TOKENS], pages)
+        self._overlapped = step.add_beam_rows(words[:, 0].tolist(), position, tables), pages
+        return True
 
-    def _record(self, step: Step, places: slice) -> None:
-        self.awaited = False
-        length = len(self._beams[0].tokens) + 1
-        running = self._select(step, places, length)
+    def request_tokens(self, step: SchedulerOutput) -> None:
+        rules, recipe, beams = step.beams, self.recipe, self._beams
+        if not self._rows:  # the overlapped rows are of no use, so it decodes in a later step
+            return
+        edits: Iterable[bytes] = repeat(PACKED_NO_EDITS)
+        if recipe.edited:
+            edits = [
+                pack_edits(*recipe.edits(rules, self.prompt, beam.tokens, beam.constraint))
+                for beam in beams
+            ]
+        scores = [beam.score for beam in beams]
+        rules.records += zip(repeat(0), self._rows, repeat(PACKED_NO_FILTERS), scores, edits)
+        self._search, self._results = step.add_beam_search(len(beams), self._candidates)
+        if recipe.top_logprobs:
+            step.top_logprobs.update(dict.fromkeys(self._rows, recipe.top_logprobs))
+        self.in_flight = True
+        step.groups.append(self)
+
+    def update(self, output: SamplerOutput) -> None:
+        self.in_flight, length = False, len(self._beams[0].tokens) + 1
+        running = self._select(output, length)
         if self._trailing:
-            running, self._trailing = self._still_able(self._trailing, length), []
-        elif running and self._hypotheses.is_done(running[0].score, length):
-            running = []
-        elif length + 1 == self.request.budget:
-            running, self._trailing = running[: self._leaders], running[self._leaders :]
-        if not running:
+            self._promote_trailing(length)
+        elif running and not self._hypotheses.is_done(running[0].score, length):
+            self._advance(running, length)
+        else:
+            self._beams = []
+        if not self._beams:
             self._finish()
             return
-        full_pages = (len(self.prompt) + length - 1) // PAGE_TOKENS - len(self.shared)
-        for beam, (row, page) in zip(running, self._slots, strict=False):
-            beam.row, beam.pages = row, beam.pages[:full_pages] + ints([page])
-        # Siblings side by side share pages, which attention then reads once.
-        self._beams = sorted(running, key=attrgetter("parent"))
+        first = len(self.prompt) // PAGE_TOKENS
+        own = [tables[:, first:].ravel().tolist() for tables in self._all_tables()]
+        self.kv.free(self, self._prompt_table.pages[:first], *own)
         if self.request.on_chunk:
             self._stream()
 
-    def _still_able(self, beams: list[_Beam], length: int) -> list[_Beam]:
-        """Those that would be among the results if they ended at `length` with their score."""
-        kept, n = self._hypotheses, self.recipe.options.n
-        if len(kept) < n:
-            return beams
-        bar, _ = kept.best(n)[-1]
-        return [beam for beam in beams if kept.score(beam.score, length) > bar]
+    def _begin(self, step: SchedulerOutput, row: int, pages: array) -> None:
+        self._beams = [_Beam(0, ints(), 0.0, [], self.recipe.constraint, b"")]
+        self._tables, self._rows = np.array([pages], np.int32), [row]
+        self.request_tokens(step)
 
-    def _select(self, step: Step, places: slice, length: int) -> list[_Beam]:
+    def _all_tables(self) -> tuple[np.ndarray, ...]:
+        return (self._tables, self._trailing_tables) if self._trailing else (self._tables,)
+
+    def _sequences(self) -> list[tuple[array, Iterable[int]]]:
+        tables = (table for tables in self._all_tables() for table in tables)
+        return [(b.tokens, t) for b, t in zip(self._beams + self._trailing, tables, strict=False)]
+
+    def _resume(self, tables: list[array]) -> None:
+        self._tables, self._trailing_tables = np.split(np.array(tables), [len(self._beams)])
+
+    def _start_prefill(self, to_recompute: list[array]) -> None:
+        super()._start_prefill(to_recompute)
+        self._overlapped = None
+
+    def _select(self, output: SamplerOutput, length: int) -> list[_Beam]:
         """The beams that go on, best first. One that ends counts only if it is within the width."""
         recipe, beams, width = self.recipe, self._beams, self.width
         keep_trail = recipe.options.logprobs or recipe.top_logprobs
-        alternatives: list[Any] = [None] * len(beams)
-        if recipe.top_logprobs:
-            alternatives = [step.alternatives[beam.row] for beam in beams]
-        at_limit = length >= self.request.budget
+        at_limit, results = length >= self.request.budget, self._results
+        if at_limit:  # all end with one length, so without a constraint only the first n can win
+            wanted = width if recipe.constraint else recipe.options.n
+            results = slice(results.start, results.start + wanted)
         running: list[_Beam] = []
-        ranked = zip(*(field[places] for field in step.candidates), strict=True)
-        for rank, (place, token, score, logprob) in enumerate(ranked):
-            if token == NOT_FINITE:
-                raise no_token_error(token)
-            if token == NONE_LEFT or len(running) == width or (at_limit and rank == width):
+        ranked = zip(*[field[results] for field in output.candidates], strict=True)
+        for rank, (index, token, score, logprob) in enumerate(ranked):
+            if token == NONE_LEFT or len(running) == width:
                 break
-            parent = beams[place]
-            tail = recipe.stops.advance(parent.tail, token) if recipe.stops else b""
-            trail = [*parent.trail, (logprob, alternatives[place])] if keep_trail else parent.trail
-            tokens = parent.tokens[:]
+            parent = beams[index]
+            reason, tail = check_finished(recipe, token, parent.tail, at_limit)
+            tokens, trail = parent.tokens[:], parent.trail
             tokens.append(token)
-            beam = _Beam(place, tokens, score, trail, parent.pages, parent.constraint, tail or b"")
-            if token in recipe.end_ids or tail is None or at_limit:
-                reason: FinishReason = "stop" if tail is None else "length"
-                if token not in recipe.end_ids:  # the device took it for one that goes on
-                    self._slots = []
-                if rank < width:
-                    self._end(beam, "eos" if token in recipe.end_ids else reason)
+            if keep_trail:
+                trail = [*trail, (logprob, output.top_logprobs.get(self._rows[index]))]
+            beam = _Beam(index, tokens, score, trail, parent.constraint, tail)
+            if not reason:
+                beam.constraint = beam.constraint and beam.constraint.advance(token)
+                running.append(beam)
                 continue
-            if beam.constraint:
-                beam.constraint = beam.constraint.advance(token)
-            running.append(beam)
+            if reason != "eos":  # the GPU knows no stop strings, and took it for a survivor
+                self._overlapped = None
+            if rank == 0:  # a likely winner, whose text the next turn of a chat would repeat
+                self._cache_generated(parent.tokens, self._tables[index])
+            if rank < width:
+                self._end(beam, reason)
         return running
+
+    def _advance(self, running: list[_Beam], length: int) -> None:
+        """Make `running`, best first, the beams. Each takes its parent's page table."""
+        parents = [beam.parent for beam in running]
+        split = self._leaders if length + 1 == self.request.budget else len(running)
+        if split < len(running):
+            order = sorted(range(split, len(running)), key=parents.__getitem__)
+            self._trailing = [running[rank] for rank in order]
+            self._trailing_tables = self._tables.take([parents[rank] for rank in order], 0)
+            del parents[split:]
+        order = sorted(range(len(parents)), key=parents.__getitem__)
+        self._beams, self._rows = [running[rank] for rank in order], ()
+        self._tables = self._tables.take(sorted(parents), 0)
+        if self._overlapped:  # the GPU has given the survivors their rows and pages by rank
+            (row, pages), self._overlapped = self._overlapped, None
+            full_pages = (len(self.prompt) + length - 1) // PAGE_TOKENS
+            self._tables = _with_column(self._tables[:, :full_pages], pages.take(order))
+            self._rows = [row + rank for rank in order]
+
+    def _promote_trailing(self, length: int) -> None:
+        """Go on with those that would be among the results if they ended with their score."""
+        kept, n, trailing = self._hypotheses, self.recipe.options.n, self._trailing
+        bar = kept.best(n)[-1][0] if len(kept) >= n else -np.inf
+        able = [i for i, beam in enumerate(trailing) if kept.score(beam.score, length) > bar]
+        self._beams, self._trailing = [trailing[i] for i in able], []
+        self._tables = self._trailing_tables[able]
 
     def _end(self, beam: _Beam, reason: FinishReason) -> None:
         kept, text = self._hypotheses, None
@@ -189,8 +223,8 @@ class BeamGroup(GrowingGroup):
         kept.add((beam, reason), beam.score, len(beam.tokens), text)
 
     def _text(self, beam: _Beam, reason: FinishReason) -> bytes:
-        piece = self.recipe.facts.need_tokenizer("a constraint").piece
-        return b"".join(map(piece, beam.tokens[:-1] if reason == "eos" else beam.tokens))
+        spelling = self.recipe.facts.need_tokenizer("a constraint").spelling
+        return b"".join(map(spelling, beam.tokens[:-1] if reason == "eos" else beam.tokens))
 
     def _stream(self) -> None:
         """Send the tokens that every possible winner begins with."""
@@ -219,6 +253,10 @@ class BeamGroup(GrowingGroup):
             self.request.deliver(place, output.finish(beam.tokens, reason, score), of=len(best))
 
 
+def _with_column(tables: np.ndarray, pages: list[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate((tables, np.asarray(pages, np.int32)[:, None]), 1)
+
+
 def _copy_trail(trail: list[tuple[float, Any]], output: Output) -> None:
     output.logprobs = [logprob for logprob, _ in trail]
-    output.alternatives = [alternatives for _, alternatives in trail]
+    output.alternatives = [top_logprobs for _, top_logprobs in trail]

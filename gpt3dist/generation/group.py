@@ -1,116 +1,196 @@
-"""The sequences that grow from one prompt, as the scheduler sees them."""
+"""The sequences that grow from one prompt: their prefill, preemption and recomputation."""
 
 from abc import ABC, abstractmethod
 from array import array
+from collections.abc import Iterable
 
-from gpt3dist.generation.pages import ROOT, PagePool
+from gpt3dist.errors import EngineError
+from gpt3dist.generation.executor import RopeSwitch
+from gpt3dist.generation.kv_cache import KVCacheManager, PageTable
+from gpt3dist.generation.recipe import Recipe
+from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Request
-from gpt3dist.generation.step import Step, ints
+from gpt3dist.generation.step import SamplerOutput, SchedulerOutput, ints
 from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
+from gpt3dist.ops.selection import NONE_LEFT
 
 
-def worst_case(request: Request, width: int) -> int:
-    """Pages for the prompt, stored once, and for `width` continuations of full length."""
-    shared, rest = divmod(len(request.prompt), PAGE_TOKENS)
-    if request.budget <= 1:  # the last token is never run
+def most_pages(request: Request, width: int, generated: int | None = None) -> int:
+    """For the prompt, stored once, and `width` sequences that have run `generated` more tokens."""
+    most = request.budget - 1  # the last token is never run
+    generated = most if generated is None else min(generated, most)
+    if generated <= 0:
         return pages_for(len(request.prompt))
-    return shared + width * pages_for(rest + request.budget - 1)
+    shared, rest = divmod(len(request.prompt), PAGE_TOKENS)
+    return shared + width * pages_for(rest + generated)
 
 
-class Group(ABC):
-    """It holds the prompt's full pages in `shared`, and all other pages in `owned`."""
+def check_finished(
+    recipe: Recipe, token: int, tail: bytes, at_limit: bool
+) -> tuple[FinishReason | None, bytes]:
+    """Why a sequence ends with `token`, if it does, and the stop strings' next state."""
+    if token < 0:
+        raise no_token_error(token)
+    if token in recipe.end_ids:
+        return "eos", tail
+    if recipe.stops:
+        if (next_tail := recipe.stops.advance(tail, token)) is None:
+            return "stop", tail
+        tail = next_tail
+    return "length" if at_limit else None, tail
 
-    reuses_prefixes = True
-    rereads_logits = False  # while it records, so no later step may have overwritten them
 
-    def __init__(self, request: Request, width: int) -> None:
+def no_token_error(token: int) -> Exception:
+    if token == NONE_LEFT:
+        return ValueError("the constraint, bans and min_new_tokens together leave no next token")
+    return EngineError(
+        "the model's logits are not finite: its weights hold a NaN or an infinity, "
+        "or it overflows float16"
+    )
+
+
+class SequenceGroup(ABC):
+    """It is prefilled in chunks, then decodes until it finishes. A preemption starts it over.
+
+    Its whole state is tokens, so computing it again changes no result.
+    """
+
+    rereads_logits = False  # in `update`, so no later step may have overwritten them
+    overlap_pages = 0  # needed beyond `pages_needed` while it is in two steps at once
+    _prompt_table: PageTable
+    _to_recompute: list[array]  # each sequence's generated tokens but the last
+
+    def __init__(
+        self, request: Request, width: int, kv: KVCacheManager, rope: RopeSwitch | None
+    ) -> None:
         self.request, self.prompt, self.recipe = request, request.prompt, request.recipe
-        self.width = width  # rows in a decoding step, at most
-        self.worst_pages = worst_case(request, width)
-        self.unfilled = len(self.prompt)  # prompt tokens that no step has taken yet
-        self.awaited = False  # its next rows depend on a step in flight
+        self.kv, self.width = kv, width  # rows in a decoding step, at most
+        self.most_pages = most_pages(request, width)
         self.finished = False
-        self.shared, self.owned = ints(), set[int]()
-        self._last_page = ints()  # the prompt's, if it is not full
-        self._prefix = ROOT
+        # Up to this many generated tokens, nothing ends the sequences or interrupts their decoding.
+        self.horizon = request.budget
+        # Tokens before this length take its RoPE frequencies, and later ones those of their own.
+        self._rope_length = 0
+        if rope and len(self.prompt) > rope.length:
+            self._rope_length = rope.length + 1 if rope.recomputes else len(self.prompt)
+        elif rope and rope.recomputes:
+            self.horizon = min(self.horizon, rope.length + 1 - len(self.prompt))
+        self._start_prefill([])
 
-    def prefill(self, step: Step, pool: PagePool, room: int) -> None:
-        """Add up to `room` of the prompt's tokens to the step."""
-        start = len(self.prompt) - self.unfilled
-        while self.reuses_prefixes and not self._last_page and self.unfilled > PAGE_TOKENS:
-            found = pool.acquire(self._prefix, self.prompt[start : start + PAGE_TOKENS])
-            if found is None:
-                break
-            page, self._prefix = found
-            self.shared.append(page)
-            start, self.unfilled = start + PAGE_TOKENS, self.unfilled - PAGE_TOKENS
-        end = start + min(room, self.unfilled)
-        self.unfilled = len(self.prompt) - end
-        for first in range(len(self.shared) * PAGE_TOKENS, end, PAGE_TOKENS):
-            page = self._last_page.pop() if self._last_page else self.allocate(pool)
-            if first + PAGE_TOKENS > end:
-                self._last_page.append(page)
-                break
-            self.owned.remove(page)
-            self.shared.append(page)
-            self._prefix = pool.publish(
-                self._prefix, self.prompt[first : first + PAGE_TOKENS], page
-            )
-        self._add_prompt_rows(step, start, end, self._last_page)
+    def pages_needed(self, pages_each: int) -> int:
+        """New pages for its uncomputed tokens, and for each sequence to grow by `pages_each`."""
+        held = self.kv.held_by(self)
+        if not self.prefilling:
+            return min(pages_each * self.width, self.most_pages - held)
+        generated = max(map(len, self._to_recompute), default=0) + pages_each * PAGE_TOKENS
+        return most_pages(self.request, self.width, generated) - held
 
-    def allocate(self, pool: PagePool) -> int:
-        page = pool.allocate()
-        self.owned.add(page)
-        return page
+    def prefill(self, step: SchedulerOutput, max_rows: int) -> None:
+        """Add up to `max_rows` of its uncomputed tokens to the step."""
+        row_limit, table = step.rows + max_rows, self._prompt_table
+        if self._to_recompute:
+            self._recompute(step, row_limit)
+            return
+        row = self._add_chunk(step, table, self.prompt, len(self.prompt) - 1, row_limit)
+        if table.length == len(self.prompt):
+            self.prefilling = False
+            self._begin(step, row, table.pages)
 
-    def fork(self, step: Step, pool: PagePool, pages: array) -> array:
-        """A table of its own for a sequence whose last page, partly filled, another continues."""
-        copy = self.allocate(pool)
-        step.copies.extend((pages[-1], copy))
-        return pages[:-1] + ints([copy])
+    def free(self) -> None:
+        """Give up all pages. Those of generated tokens stay cached, like a prompt's."""
+        sequences = self._sequences()
+        if not self.prefilling:
+            for tokens, pages in sequences:
+                self._cache_generated(tokens, pages)
+        self.kv.free(self)
+        self._start_prefill([tokens[:-1] for tokens, _ in sequences if tokens])
 
-    def grow(self, pool: PagePool, pages: array, length: int) -> None:
-        """Extend a sequence's own pages until it can hold `length` tokens in all."""
-        while (len(self.shared) + len(pages)) * PAGE_TOKENS < length:
-            pages.append(self.allocate(pool))
+    def switch_rope_if_due(self) -> None:
+        """Under longrope, compute everything again once the sequences pass the original context."""
+        if self.horizon < self.request.budget and len(self._sequences()[0][0]) >= self.horizon:
+            self._rope_length = len(self.prompt) + self.horizon
+            self.horizon = self.request.budget
+            self.free()
 
-    def keep_only(self, pool: PagePool, pages: set[int]) -> None:
-        for page in self.owned - pages:
-            pool.release(page)
-        self.owned &= pages
-
-    def release(self, pool: PagePool) -> None:
-        self.keep_only(pool, set())
-        while self.shared:  # last first, so that a prefix outlives its continuations
-            pool.release(self.shared.pop())
+    def fail(self, error: Exception) -> None:
+        self.finished = True
+        self.request.fail(error)
 
     @abstractmethod
-    def _add_prompt_rows(self, step: Step, start: int, end: int, last_page: array) -> None: ...
+    def update(self, output: SamplerOutput) -> None:
+        """Take its results from a step that has it among its `groups`."""
 
+    # The rest is for groups that generate.
 
-class GrowingGroup(Group):
-    """A group that generates: once its prompt is in, it adds rows to step after step."""
+    def decode(self, step: SchedulerOutput) -> None:
+        """Add each sequence's last token to the step, and `request_tokens`."""
+        raise NotImplementedError
 
-    pages_ahead = 0  # beyond the worst case, held from `add_rows_ahead` to `ask_ahead`
+    def decode_overlapped(self, step: SchedulerOutput, previous: SchedulerOutput) -> bool:
+        """Add rows with placeholders for the tokens that `previous` will choose, if it can."""
+        return False
 
-    def _add_prompt_rows(self, step: Step, start: int, end: int, last_page: array) -> None:
-        complete = not self.unfilled
-        row = step.add_rows(self.prompt[start:end], start, complete, self.shared, last_page)
-        if complete:
-            self._begin(step, row, last_page)
+    def request_tokens(self, step: SchedulerOutput) -> None:
+        """Ask the step for the tokens that follow the group's rows in it."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _begin(self, step: Step, row: int, last_page: array) -> None:
-        """Ask for the first tokens, from the logits in `row`."""
+    def _begin(self, step: SchedulerOutput, row: int, pages: array) -> None:
+        """Start the sequences from the prompt's `pages` and its logits in output `row`."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def decode(self, step: Step, pool: PagePool) -> None:
-        """Add the rows that follow from the last recorded step."""
+    def _sequences(self) -> list[tuple[array, Iterable[int]]]:
+        """The generated tokens and the pages of each sequence that goes on."""
+        return []
 
-    @abstractmethod
-    def add_rows_ahead(self, step: Step, pool: PagePool, awaited: Step) -> None:
-        """Add the rows that will follow from `awaited`, whose choices are still on the device."""
+    def _resume(self, tables: list[array]) -> None:
+        """Take the recomputed pages of `_sequences`, of which only full ones are shared."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def ask_ahead(self, step: Step, pool: PagePool) -> None:
-        """Now that `awaited` is recorded, ask for the tokens after those rows."""
+    def _start_prefill(self, to_recompute: list[array]) -> None:
+        self.prefilling = True  # it has tokens that no step has taken yet
+        self.in_flight = False  # its next rows depend on a step's results
+        self._prompt_table = PageTable(ints(), prefix=(self._rope_length,))
+        self._to_recompute = to_recompute
+        self._recomputed: list[PageTable] = []
+
+    def _recompute(self, step: SchedulerOutput, row_limit: int) -> None:
+        """The prompt's full pages once, then the rest of each sequence. None needs logits."""
+        shared, tables = self._prompt_table, self._recomputed
+        tokens = self.prompt[: len(self.prompt) // PAGE_TOKENS * PAGE_TOKENS]
+        self._add_chunk(step, shared, tokens, len(tokens), row_limit)
+        if shared.length < len(tokens):
+            return
+        for index in range(max(len(tables) - 1, 0), len(self._to_recompute)):
+            if index == len(tables):
+                tables.append(shared.with_pages(shared.pages))
+            tokens = self.prompt + self._to_recompute[index]
+            self._add_chunk(step, tables[index], tokens, len(tokens), row_limit)
+            if tables[index].length < len(tokens):
+                return
+        self.prefilling = False
+        self._resume([table.pages for table in tables])
+
+    def _add_chunk(
+        self, step: SchedulerOutput, table: PageTable, tokens: array, logits_from: int, limit: int
+    ) -> int:
+        """Add the `tokens` that are not in `table` or the cache, until the step has `limit` rows.
+
+        Those from position `logits_from` on get logits. Returns their first output row.
+        """
+        self.kv.reuse_prefix(self, table, tokens, logits_from)
+        start = table.length
+        end = table.length = min(len(tokens), start + limit - step.rows)
+        if start == end:
+            return len(step.outputs)
+        self.kv.grow(self, table.pages, end)
+        self.kv.cache(table, tokens, end)
+        if (early := min(end, self._rope_length - 1) - start) > 0:
+            step.set_rope_length(step.rows, early, self._rope_length)
+        outputs = max(end - max(start, logits_from), 0)
+        return step.add_chunk(tokens[start:end], start, outputs, table.pages)
+
+    def _cache_generated(self, generated: array, pages: Iterable[int]) -> None:
+        """The last token has not been run, so it has no keys and values."""
+        end = len(self.prompt) + len(generated) - 1
+        if end // PAGE_TOKENS > self._prompt_table.cached_pages:
+            self.kv.cache(self._prompt_table.with_pages(pages), self.prompt + generated, end)

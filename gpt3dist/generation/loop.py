@@ -1,4 +1,4 @@
-"""The one generation loop: schedule, run, record."""
+"""The engine's one loop, for samples, beams and scores alike."""
 
 import itertools
 import threading
@@ -7,18 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpt3dist.errors import EngineError
-from gpt3dist.generation.ahead import Forerunner
+from gpt3dist.generation.executor import Executor, StepMemoryError
 from gpt3dist.generation.request import Request
-from gpt3dist.generation.runner import Runner
 from gpt3dist.generation.scheduler import Scheduler
 from gpt3dist.generation.speculation import Speculator
-from gpt3dist.generation.step import Step
-from gpt3dist.ops.selection import Logits
+from gpt3dist.generation.step import SchedulerOutput
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since the start, then the state of the moment."""
+    """`running` and the pages are the state of the moment; the rest count from the start."""
 
     steps: int
     rows: int  # tokens that the model has run; a reused prefix adds none
@@ -28,23 +26,23 @@ class Stats:
     pages_in_use: int
     pages_touched: int
     pages: int
+    preemptions: int = 0
 
 
 class Loop:
     """Runs on a thread of its own, which sleeps while there is no work. Any thread may submit."""
 
     def __init__(
-        self, runner: Runner, speculate: bool, prepare: Callable[[], None] = lambda: None
+        self, executor: Executor, speculate: bool, prepare: Callable[[], None] = lambda: None
     ) -> None:
         """Returns once the loop's thread has run `prepare`."""
         self.error: BaseException | None = None  # why it has stopped
-        self._runner, self._steps, self._rows = runner, 0, 0
-        self._scheduler = Scheduler(runner.capacity)
-        speculate = speculate and runner.exact and runner.capacity.depth == 1
-        self._speculator = Speculator(runner, self._scheduler.pool) if speculate else None
-        self._forerunner = Forerunner(runner, self._scheduler) if runner.queues else None
+        self._executor, self._steps, self._rows = executor, 0, 0
+        self._scheduler = Scheduler(executor)
+        speculate = speculate and executor.batch_invariant and executor.capacity.depth == 1
+        self._speculator = Speculator(executor) if speculate else None
         self._inbox: list[list[Request]] = []
-        self._flying: deque[Step] = deque()
+        self._in_flight: deque[SchedulerOutput] = deque()  # submitted, oldest first
         self._changed, self._prepared = threading.Condition(), threading.Event()
         self._thread = threading.Thread(
             target=self._run, args=(prepare,), name="gpt3dist", daemon=True
@@ -70,17 +68,21 @@ class Loop:
             self._thread.join()
 
     def stats(self) -> Stats:
-        pool, guesser = self._scheduler.pool, self._speculator
-        guesses = (guesser.guessed, guesser.accepted) if guesser else (0, 0)
-        state = len(self._scheduler.running), pool.in_use, pool.touched, pool.size
-        return Stats(self._steps, self._rows, *guesses, *state)
+        scheduler, kv, speculator = self._scheduler, self._scheduler.kv, self._speculator
+        drafts = (speculator.drafted, speculator.accepted) if speculator else (0, 0)
+        state = len(scheduler.running), kv.in_use, kv.touched, kv.size
+        return Stats(self._steps, self._rows, *drafts, *state, scheduler.preemptions)
 
     def _run(self, prepare: Callable[[], None]) -> None:
         try:
             prepare()
             self._prepared.set()
             while self._take_work():
-                self._turn()
+                try:
+                    self._step()
+                except StepMemoryError as error:
+                    self._scheduler.recover([*self._in_flight], str(error))
+                    self._in_flight.clear()
         except EngineError as error:
             self.stop(error)
         except BaseException as error:
@@ -94,44 +96,34 @@ class Loop:
 
     def _take_work(self) -> bool:
         with self._changed:
-            while not (self._scheduler or self._flying or self._inbox or self.error):
+            while not (self._scheduler or self._in_flight or self._inbox or self.error):
                 self._changed.wait()
             for requests in self._inbox:
                 self._scheduler.add(requests)
             self._inbox.clear()
         return self.error is None
 
-    def _launch(self) -> tuple[Step, Logits] | None:
-        """Fill the pipeline, and return its oldest step."""
-        scheduler, runner = self._scheduler, self._runner
-        if self._speculator:
-            self._speculator.propose(scheduler.running)
-        while len(self._flying) < runner.capacity.depth and (step := scheduler.plan()):
-            runner.launch(step.plan())
-            self._flying.append(step)
-        return (self._flying.popleft(), runner.finish()) if self._flying else None
+    def _step(self) -> None:
+        """Schedule, execute, update."""
+        scheduler, executor, in_flight = self._scheduler, self._executor, self._in_flight
+        if scheduler.make_room(can_preempt=not in_flight):
+            if self._speculator:
+                self._speculator.propose(scheduler.running)
+            while len(in_flight) < executor.capacity.depth and (step := scheduler.schedule()):
+                executor.submit(step)
+                in_flight.append(step)
+        if not in_flight:
+            return
+        step, next_step = in_flight[0], None
+        if executor.asynchronous and (next_step := scheduler.schedule_overlapped(step)):
+            in_flight.append(next_step)
 
-    def _turn(self) -> None:
-        self._scheduler.update()
-        forerunner = self._forerunner
-        launched = (forerunner and forerunner.take()) or self._launch()
-        if not launched:
+        output = executor.execute(step, next_step)
+        if self.error:  # an aborted NCCL all-reduce ends without raising, and leaves garbage
             return
-        step, logits = launched
-        if forerunner:
-            forerunner.select(step, logits)
-        else:
-            step.select(logits)
-        if self.error:  # an aborted NCCL sum ends without raising, and leaves garbage
-            return
+        in_flight.popleft()
         self._steps, self._rows = self._steps + 1, self._rows + step.rows
-        while step.recorders:
-            group, record = step.recorders.popleft()
-            try:
-                if not group.finished:
-                    record()
-            except Exception as error:  # it concerns this request alone
-                group.finished = True
-                group.request.fail(error)
+
+        scheduler.update(step, output, next_step)
         if self._speculator:
             self._speculator.observe()

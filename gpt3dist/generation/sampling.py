@@ -4,196 +4,220 @@ import hashlib
 import secrets
 from array import array
 from collections import Counter
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable
 
-from gpt3dist.generation.group import GrowingGroup
-from gpt3dist.generation.pages import PagePool
+from gpt3dist.generation.executor import RopeSwitch
+from gpt3dist.generation.group import SequenceGroup, check_finished
+from gpt3dist.generation.kv_cache import KVCacheManager
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Output, Request
-from gpt3dist.generation.step import NO_EDITS, RuleList, Step, ints, no_token_error
+from gpt3dist.generation.step import (
+    PACKED_NO_EDITS,
+    RuleList,
+    SamplerOutput,
+    SchedulerOutput,
+    ints,
+    noise_state,
+    pack_edits,
+    pack_filters,
+)
 from gpt3dist.ops.plan import PAGE_TOKENS, relayed
 
-_WORD = 2**64 - 1
 
-
-def draw_key(stream: int, position: int) -> int:
-    """SplitMix64's output number `position`."""
-    x = (stream + position * 0x9E3779B97F4A7C15) & _WORD
-    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _WORD
-    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _WORD
-    return x ^ x >> 31
-
-
-class Sample:
-    """One continuation. Its draws depend on the seed, the prompt, its number and the position."""
+class Sequence:
+    """One continuation. Its noise depends on the seed, the prompt, its number and the position."""
 
     def __init__(self, request: Request, number: int, seed: int) -> None:
         identity = f"{seed} {number} ".encode() + request.prompt.tobytes()
-        self.stream = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
+        self.noise_stream = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
         self.number, self.output = number, Output(request, number)
-        self.tokens, self.pages = ints(), ints()
-        self.guesses = ints()  # of the next tokens, which the next step checks
-        self.states = [request.recipe.constraint]  # the constraint now, and after each guess
-        self.tail = b""
-        self.row_ahead = 0  # its output in a step that was queued before its token was known
-        self.repeat_odds = 0.5  # how often a repeat in the text has foretold its next token
+        self.tokens, self.pages = ints(), ints()  # generated tokens; pages from the prompt's first
+        self.row = self.next_row = 0  # its first output row in the step in flight, and in the next
+        self.tail = b""  # the stop strings' state
+        self.draft_tokens = ints()  # for the next step to verify
+        self.constraints = [request.recipe.constraint]  # the state now, and after each draft token
+        self.ngram_acceptance = 0.5  # how often an n-gram lookup has predicted its next token
 
-    def guess(self, token: int) -> bool:
+    def add_draft_token(self, token: int) -> bool:
         """False if the constraint rules it out."""
-        state = self.states[-1]
+        constraint = self.constraints[-1]
         try:
-            self.states.append(state and state.advance(token))
+            self.constraints.append(constraint and constraint.advance(token))
         except ValueError:
             return False
-        self.guesses.append(token)
+        self.draft_tokens.append(token)
         return True
 
 
-class SampleGroup(GrowingGroup):
-    def __init__(self, request: Request, numbers: Sequence[int]) -> None:
-        super().__init__(request, len(numbers))
-        seed = self.recipe.options.seed
-        seed = secrets.randbits(128) if seed is None else seed
-        self.samples = [Sample(request, number, seed) for number in numbers]
-        self._distinct = self.recipe.options.choices is not None and len(numbers) > 1
-        self.rereads_logits = self._distinct
-        self._forked, self._first_draw = False, 0
-
-    def _begin(self, step: Step, row: int, last_page: array) -> None:
-        first_draw = step.draws.count
-        for sample in self.samples:
-            sample.pages = last_page[:]
-            self._add_draw(step.draws, sample, row, sample.tokens)
-        self._await(step, first_draw, [row] * len(self.samples))
-
-    def decode(self, step: Step, pool: PagePool) -> None:
-        self._settle_pages(step, pool)
-        first_draw, rows = step.draws.count, []
-        for sample in self.samples:
-            tokens, guesses = sample.tokens, sample.guesses
-            position = len(self.prompt) + len(tokens) - 1
-            if guesses or position % PAGE_TOKENS == 0:
-                self.grow(pool, sample.pages, position + 1 + len(guesses))
-            fed = tokens[-1:] + guesses
-            rows.append(row := step.add_rows(fed, position, len(fed), self.shared, sample.pages))
-            self._add_draw(step.draws, sample, row, tokens)
-            for count in range(1, len(fed)):
-                self._add_draw(step.draws, sample, row + count, tokens + guesses[:count])
-        self._await(step, first_draw, rows)
-
-    def add_draft_row(self, step: Step, pool: PagePool, sample: Sample) -> None:
-        """Ask the draft for one more guess, with the noise that the real draw will have."""
-        tokens = sample.tokens + sample.guesses
-        length = len(self.prompt) + len(tokens)
-        self.grow(pool, sample.pages, length)
-        row = step.add_rows(tokens[-1:], length - 1, 1, self.shared, sample.pages)
-        self._add_draw(step.draws, sample, row, tokens)
-
-    def add_rows_ahead(self, step: Step, pool: PagePool, awaited: Step) -> None:
-        length = len(self.samples[0].tokens) + 1  # of each, since none has guessed
-        if length >= self.request.budget:
-            return
-        self._settle_pages(step, pool)
-        position = len(self.prompt) + length - 1
-        for draw, sample in enumerate(self.samples, self._first_draw):
-            self.grow(pool, sample.pages, position + 1)
-            fed = ints([relayed(draw)])
-            sample.row_ahead = step.add_rows(fed, position, 1, self.shared, sample.pages)
-
-    def ask_ahead(self, step: Step, pool: PagePool) -> None:
-        first_draw = step.draws.count
-        for sample in self.samples:
-            self._add_draw(step.draws, sample, sample.row_ahead, sample.tokens)
-        self._await(step, first_draw, [sample.row_ahead for sample in self.samples])
+class SampleGroup(SequenceGroup):
+    def __init__(
+        self, request: Request, numbers: range, kv: KVCacheManager, rope: RopeSwitch | None
+    ) -> None:
+        super().__init__(request, len(numbers), kv, rope)
+        options = self.recipe.options
+        seed = secrets.randbits(128) if options.seed is None else options.seed
+        self.sequences = [Sequence(request, number, seed) for number in numbers]
+        self.rereads_logits = options.choices is not None and len(numbers) > 1
+        self._greedy = options.temperature == 0
+        self._filters = pack_filters(*self.recipe.filters(0)) if options.top_p_decay == 1 else None
+        self._last_prompt_position = len(self.prompt) - 1
+        self._forked = False  # no two sequences share a partly filled page
+        self._first_sample = 0  # its first record in the step in flight
 
     @property
-    def can_guess(self) -> bool:
-        """Its pages are its own, and a draw is final."""
-        return self._forked and not self._distinct
+    def can_speculate(self) -> bool:
+        """Draft tokens make the lengths differ, and a RoPE switch needs them to be equal."""
+        may_diverge = self.width == 1 or self.horizon == self.request.budget
+        return self._forked and may_diverge and not (self.prefilling or self.rereads_logits)
 
-    def _settle_pages(self, step: Step, pool: PagePool) -> None:
-        """Free the pages of finished samples, and give each sample its own end of the prompt."""
-        if self._forked and len(self.samples) == self.width:
-            return
-        self.keep_only(pool, {page for sample in self.samples for page in sample.pages})
+    def decode(self, step: SchedulerOutput) -> None:
         if not self._forked:
-            for sample in self.samples[1:]:
-                sample.pages = self.fork(step, pool, sample.pages) if sample.pages else ints()
-        self._forked, self.width = True, len(self.samples)
+            self._fork(step)
+        for sequence in self.sequences:
+            tokens, pages = sequence.tokens, sequence.pages
+            position = self._last_prompt_position + len(tokens)
+            if sequence.draft_tokens:
+                fed = tokens[-1:] + sequence.draft_tokens
+                self.kv.grow(self, pages, position + len(fed))
+                sequence.next_row = step.add_chunk(fed, position, len(fed), pages)
+                continue
+            if position % PAGE_TOKENS == 0:
+                self.kv.grow(self, pages, position + 1)
+            sequence.next_row = step.add_row(tokens[-1], position, pages)
+        self.request_tokens(step)
 
-    def _add_draw(
-        self, rules: RuleList, sample: Sample, row: int, tokens: array, banned: array | None = None
-    ) -> None:
-        recipe, edits = self.recipe, NO_EDITS
-        if recipe.edited:
-            state = sample.states[len(tokens) - len(sample.tokens)]
-            edits = recipe.edits(rules, self.prompt, tokens, state, banned)
-        rules.add(row, draw_key(sample.stream, len(tokens)), recipe.filters(len(tokens)), 0, edits)
+    def decode_overlapped(self, step: SchedulerOutput, previous: SchedulerOutput) -> bool:
+        length = len(self.sequences[0].tokens) + 1  # of each, since none has draft tokens
+        if length >= self.horizon:
+            return False
+        if not self._forked:
+            self._fork(step)
+        position = self._last_prompt_position + length
+        for index, sequence in enumerate(self.sequences, self._first_sample):
+            if position % PAGE_TOKENS == 0:
+                self.kv.grow(self, sequence.pages, position + 1)
+            sequence.next_row = step.add_row(relayed(index), position, sequence.pages)
+        return True
 
-    def _await(self, step: Step, first_draw: int, rows: list[int]) -> None:
-        self.awaited, self._first_draw = True, first_draw
-        if count := self.recipe.top_logprobs:
-            for sample, row in zip(self.samples, rows, strict=True):
-                step.want_alternatives(range(row, row + 1 + len(sample.guesses)), count)
-        step.recorders.append((self, partial(self._record, step, rows)))
+    def add_draft_row(self, step: SchedulerOutput, sequence: Sequence) -> None:
+        """Ask the draft model for one more token, with the noise that the real sample will have."""
+        tokens = sequence.tokens + sequence.draft_tokens
+        position = self._last_prompt_position + len(tokens)
+        self.kv.grow(self, sequence.pages, position + 1)
+        row = step.add_row(tokens[-1], position, sequence.pages)
+        self._add_record(step.samples, sequence, row, tokens)
 
-    def _record(self, step: Step, rows: list[int]) -> None:
-        draw = self._first_draw
-        if self._distinct:
-            self._keep_choices_distinct(step, draw, rows)
-        going = []
-        for sample, row in zip(self.samples, rows, strict=True):
-            guesses = sample.guesses
-            for offset in range(len(guesses) + 1):
-                token = step.tokens[draw + offset]
-                reason = self._accept(
-                    step, sample, token, step.logprobs[draw + offset], row + offset
-                )
-                # Later rows count only if they were fed the token that the model itself chose.
-                if reason or offset == len(guesses) or token != guesses[offset]:
-                    break
-            draw += len(guesses) + 1
-            if guesses or sample.states[0]:
-                state = None if reason else sample.states[offset]
-                sample.states = [state and state.advance(token)]
-                del guesses[:]
+    def request_tokens(self, step: SchedulerOutput) -> None:
+        rules, top_logprobs = step.samples, self.recipe.top_logprobs
+        self.in_flight, self._first_sample = True, len(rules.records)
+        step.groups.append(self)
+        for sequence in self.sequences:
+            row = sequence.row = sequence.next_row
+            self._add_record(rules, sequence, row, sequence.tokens)
+            if drafts := sequence.draft_tokens:
+                for count in range(1, len(drafts) + 1):
+                    self._add_record(rules, sequence, row + count, sequence.tokens + drafts[:count])
+            if top_logprobs:
+                rows = range(row, row + 1 + len(drafts))
+                step.top_logprobs.update(dict.fromkeys(rows, top_logprobs))
+
+    def update(self, output: SamplerOutput) -> None:
+        self.in_flight, index, finished = False, self._first_sample, False
+        if self.rereads_logits:
+            self._keep_choices_distinct(output)
+        for sequence in self.sequences:
+            reason = self._append(sequence, output, index, sequence.row)
+            accepted, drafts = 0, sequence.draft_tokens
+            if drafts:
+                # A later row counts only if it was fed the token that the model itself chose.
+                while not reason and drafts[accepted : accepted + 1] == sequence.tokens[-1:]:
+                    accepted += 1
+                    row = sequence.row + accepted
+                    reason = self._append(sequence, output, index + accepted, row)
+                index += len(drafts)
+            if drafts or sequence.constraints[0]:
+                constraint = None if reason else sequence.constraints[accepted]
+                sequence.constraints = [constraint and constraint.advance(sequence.tokens[-1])]
+                del drafts[:]
+            index += 1
             if reason:
-                completion = sample.output.finish(sample.tokens, reason)
-                self.request.deliver(sample.number, completion, of=self.recipe.options.n)
-            else:
-                sample.output.update(sample.tokens)
-                going.append(sample)
-        self.samples, self.finished, self.awaited = going, not going, False
+                self._finish(sequence, reason)
+                finished = True
+            elif self.request.on_chunk:
+                sequence.output.update(sequence.tokens)
+        if finished:
+            self.sequences = [sequence for sequence in self.sequences if sequence.pages]
+            self.width, self.finished = len(self.sequences), not self.sequences
+            self.kv.free(self, *(sequence.pages for sequence in self.sequences))
 
-    def _accept(
-        self, step: Step, sample: Sample, token: int, logprob: float, row: int
+    def free(self) -> None:
+        super().free()
+        for sequence in self.sequences:
+            del sequence.draft_tokens[:], sequence.constraints[1:]
+
+    def _begin(self, step: SchedulerOutput, row: int, pages: array) -> None:
+        self._forked = False
+        for sequence in self.sequences:
+            sequence.next_row, sequence.pages = row, pages[:]
+        self.request_tokens(step)
+
+    def _sequences(self) -> list[tuple[array, Iterable[int]]]:
+        return [(sequence.tokens, sequence.pages) for sequence in self.sequences]
+
+    def _resume(self, tables: list[array]) -> None:
+        self._forked = True
+        for sequence, pages in zip(self.sequences, tables, strict=True):
+            sequence.pages = pages
+
+    def _fork(self, step: SchedulerOutput) -> None:
+        """Give each sequence its own copy of the prompt's last page, if that is not full."""
+        self._forked = True
+        if len(self.prompt) % PAGE_TOKENS and self.width > 1:
+            pages = self.kv.fork(self, [s.pages[-1] for s in self.sequences], step.copies)
+            for sequence, page in zip(self.sequences, pages, strict=True):
+                sequence.pages[-1] = page
+
+    def _add_record(
+        self, rules: RuleList, sequence: Sequence, row: int, tokens: array, ban: array | None = None
+    ) -> None:
+        """For the token after `tokens`, which are the sequence's and perhaps some draft tokens."""
+        recipe, edits = self.recipe, PACKED_NO_EDITS
+        if recipe.edited:
+            constraint = sequence.constraints[len(tokens) - len(sequence.tokens)]
+            edits = pack_edits(*recipe.edits(rules, self.prompt, tokens, constraint, ban))
+        filters = self._filters or pack_filters(*recipe.filters(len(tokens)))
+        noise = 0 if self._greedy else noise_state(sequence.noise_stream, len(tokens))
+        rules.records.append((noise, row, filters, 0, edits))
+
+    def _append(
+        self, sequence: Sequence, output: SamplerOutput, index: int, row: int
     ) -> FinishReason | None:
-        if token < 0:
-            raise no_token_error(token)
-        recipe = self.recipe
-        sample.tokens.append(token)
-        sample.output.logprobs.append(logprob)
-        if recipe.top_logprobs:
-            sample.output.alternatives.append(step.alternatives[row][:])
-        if token in recipe.end_ids:
-            return "eos"
-        if recipe.stops:
-            if (tail := recipe.stops.advance(sample.tail, token)) is None:
-                return "stop"
-            sample.tail = tail
-        return "length" if len(sample.tokens) >= self.request.budget else None
+        """Add the token of record `index`, which was sampled from output `row`."""
+        token, tokens = output.tokens[index], sequence.tokens
+        at_limit = len(tokens) + 1 >= self.request.budget
+        reason, sequence.tail = check_finished(self.recipe, token, sequence.tail, at_limit)
+        tokens.append(token)
+        sequence.output.logprobs.append(output.logprobs[index])
+        if self.recipe.top_logprobs:
+            sequence.output.alternatives.append(output.top_logprobs[row][:])
+        return reason
 
-    def _keep_choices_distinct(self, step: Step, first_draw: int, rows: list[int]) -> None:
-        """No more samples may take a token than there are choices behind it; the rest redraw."""
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        self._cache_generated(sequence.tokens, sequence.pages)
+        sequence.pages = ints()
+        completion = sequence.output.finish(sequence.tokens, reason)
+        self.request.deliver(sequence.number, completion, of=self.recipe.options.n)
+
+    def _keep_choices_distinct(self, output: SamplerOutput) -> None:
+        """No more sequences may take a token than it has choices behind it; the rest resample."""
         taken: dict[bytes, Counter[int]] = {}
-        for draw, (sample, row) in enumerate(zip(self.samples, rows, strict=True), first_draw):
-            assert sample.states[0] is not None
-            capacity = sample.states[0].capacity
-            counts = taken.setdefault(sample.tokens.tobytes(), Counter())
-            if (token := step.tokens[draw]) >= 0 and counts[token] >= capacity(token):
+        for index, sequence in enumerate(self.sequences, self._first_sample):
+            assert sequence.constraints[0] is not None
+            capacity = sequence.constraints[0].capacity
+            counts = taken.setdefault(sequence.tokens.tobytes(), Counter())
+            if (token := output.tokens[index]) >= 0 and counts[token] >= capacity(token):
                 rules, full = RuleList(), ints(t for t, n in counts.items() if n >= capacity(t))
-                self._add_draw(rules, sample, row, sample.tokens, full)
-                tokens, logprobs = step.logits.sample(rules.rules())
-                step.tokens[draw], step.logprobs[draw] = int(tokens[0]), float(logprobs[0])
-            counts[step.tokens[draw]] += 1
+                self._add_record(rules, sequence, sequence.row, sequence.tokens, full)
+                tokens, logprobs = output.logits.sample(rules.rules())
+                output.tokens[index], output.logprobs[index] = int(tokens[0]), float(logprobs[0])
+            counts[output.tokens[index]] += 1

@@ -1,42 +1,59 @@
 """The log-probabilities of a given text."""
 
-from array import array
-from functools import partial
+import math
+from collections import deque
 
-import numpy as np
-
-from gpt3dist.generation.group import Group
+from gpt3dist.generation.executor import RopeSwitch
+from gpt3dist.generation.group import SequenceGroup, no_token_error
+from gpt3dist.generation.kv_cache import KVCacheManager
 from gpt3dist.generation.records import Alternatives, Score
 from gpt3dist.generation.request import Request
-from gpt3dist.generation.step import Step, no_token_error
+from gpt3dist.generation.step import SamplerOutput, SchedulerOutput
 from gpt3dist.ops.selection import NOT_FINITE
 
 
-class ScoreGroup(Group):
-    reuses_prefixes = False  # every position's logits are needed
-    rereads_logits = True
+class ScoreGroup(SequenceGroup):
+    """Every position needs its logits once, so only what it has scored can come from the cache."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request, 1)
+    def __init__(self, request: Request, kv: KVCacheManager, rope: RopeSwitch | None) -> None:
+        super().__init__(request, 1, kv, rope)
         self._logprobs: list[float] = []
-        self._alternatives: list[Alternatives] = []
+        self._top_logprobs: list[Alternatives] = []
+        self._scheduled = 0  # positions whose logits have been asked for
+        # For each chunk in flight: its output rows, and where its results will start.
+        self._chunks: deque[tuple[range, int]] = deque()
 
-    def _add_prompt_rows(self, step: Step, start: int, end: int, last_page: array) -> None:
-        row = step.add_rows(self.prompt[start:end], start, end - start, self.shared, last_page)
-        scored = min(end, len(self.prompt) - 1) - start
-        step.want_alternatives(range(row, row + scored), self.recipe.top_logprobs)
-        step.recorders.append((self, partial(self._record, step, row, start, end)))
-
-    def _record(self, step: Step, row: int, start: int, end: int) -> None:
-        targets = np.array(self.prompt[start + 1 : end + 1], np.int32)
-        rows = np.arange(row, row + len(targets), dtype=np.int32)
-        logprobs = step.logits.logprobs(rows, targets) if len(rows) else np.zeros(0)
-        if np.isnan(logprobs).any():
-            raise no_token_error(NOT_FINITE)
-        self._logprobs += logprobs.tolist()
+    def prefill(self, step: SchedulerOutput, max_rows: int) -> None:
+        table, start = self._prompt_table, self._scheduled
+        row = self._add_chunk(step, table, self.prompt, start, step.rows + max_rows)
+        if table.length <= start:
+            return
+        self._scheduled = table.length
+        self.in_flight = table.length == len(self.prompt)
+        self.prefilling = not self.in_flight
+        targets = self.prompt[start + 1 : table.length + 1]
+        rows = range(row, row + len(targets))
+        self._chunks.append((rows, len(step.scored_rows)))
+        step.scored_rows.extend(rows)
+        step.scored_tokens += targets
         if count := self.recipe.top_logprobs:
-            self._alternatives += [step.alternatives[row] for row in rows.tolist()]
-        if end == len(self.prompt):
+            step.top_logprobs.update(dict.fromkeys(rows, count))
+        step.groups.append(self)
+
+    def update(self, output: SamplerOutput) -> None:
+        rows, first = self._chunks.popleft()
+        logprobs = output.scored_logprobs[first : first + len(rows)]
+        if any(map(math.isnan, logprobs)):
+            raise no_token_error(NOT_FINITE)
+        self._logprobs += logprobs
+        if count := self.recipe.top_logprobs:
+            self._top_logprobs += [output.top_logprobs[row] for row in rows]
+        if not (self.prefilling or self._chunks):
             self.finished = True
-            alternatives = self._alternatives if count else None
-            self.request.deliver(0, Score(list(self.prompt), self._logprobs, alternatives), of=1)
+            top_logprobs = self._top_logprobs if count else None
+            self.request.deliver(0, Score(list(self.prompt), self._logprobs, top_logprobs), of=1)
+
+    def free(self) -> None:
+        super().free()
+        self._scheduled = len(self._logprobs)
+        self._chunks.clear()

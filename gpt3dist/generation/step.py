@@ -1,60 +1,67 @@
-"""One step being put together, and the choices that come back from it."""
+"""What goes into one step of the model, and what comes out."""
 
 import struct
 from array import array
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from itertools import islice
-from typing import Any, cast
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpt3dist.errors import EngineError
 from gpt3dist.generation.records import Alternatives
 from gpt3dist.ops.plan import Plan
-from gpt3dist.ops.selection import (
-    NEUTRAL_RULE,
-    NONE_LEFT,
-    RULE,
-    Candidates,
-    Drawn,
-    Heirs,
-    Logits,
-    QueuedLogits,
-    Rules,
-)
+from gpt3dist.ops.selection import NEUTRAL_RULE, RULE, Heirs, Logits, Rules
 
+if TYPE_CHECKING:
+    from gpt3dist.generation.group import SequenceGroup
+
+# A RULE record is (key, row, filters, score, edits), and its dtype is the one source of the layout.
 Filters = tuple[float, int, float, float]  # temperature, top-k, top-p and min-p
-Edits = tuple[Any, ...]  # the fields of a RULE from `penalty` on, flattened
-NO_FILTERS: Filters = (0, 0, 1, 0)
-NO_EDITS: Edits = (1, -1, 0, 0, 0, 0, 0, 0)
+Edits = tuple[Any, ...]  # the logits processors: the fields after `score`, flattened
+_NAMES = RULE.names or ()
+_SCORE = _NAMES.index("score")
 
-_pack_rule = struct.Struct("=Qififfffi6i").pack
+
+def _struct_format(names: tuple[str, ...]) -> str:
+    return "".join(RULE[name].base.char * NEUTRAL_RULE[name].size for name in names)
+
+
+_FILTERS = struct.Struct(_struct_format(_NAMES[2:_SCORE]))
+_EDITS = struct.Struct(_struct_format(_NAMES[_SCORE + 1 :]))
+_pack_rule = struct.Struct(f"{_struct_format(_NAMES[:2])}{_FILTERS.size}sf{_EDITS.size}s").pack
+pack_filters, pack_edits = _FILTERS.pack, _EDITS.pack
+PACKED_NO_FILTERS = pack_filters(*(NEUTRAL_RULE[name].item() for name in _NAMES[2:_SCORE]))
+PACKED_NO_EDITS = NEUTRAL_RULE.tobytes()[-_EDITS.size :]
+NO_EDITS: Edits = _EDITS.unpack(PACKED_NO_EDITS)
+
+_WORD = 2**64 - 1
+_VECTORIZED_KEYS = 16  # from this many on, NumPy's calls cost less than Python's integers
 
 
 def ints(values: Any = ()) -> array:
     return array("i", values)
 
 
-def no_token_error(token: int) -> Exception:
-    if token == NONE_LEFT:
-        return ValueError("the constraint, bans and min_new_tokens together leave no next token")
-    return EngineError(
-        "the model's logits are not finite: its weights hold a NaN or an infinity, "
-        "or it overflows float16"
-    )
+def noise_state(stream: int, position: int) -> int:
+    """SplitMix64's state before its output number `position`, which keys that token's noise."""
+    return (stream + position * 0x9E3779B97F4A7C15) & _WORD
+
+
+def _splitmix64(x: Any) -> Any:
+    """The output for a state: a Python integer, or an array of uint64."""
+    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _WORD
+    return x ^ x >> 31
 
 
 class RuleList:
-    def __init__(self) -> None:
-        self.count = 0
-        self._records, self._ids = bytearray(), ints()
-        self._masks: list[np.ndarray] = []
+    """A step's sampling metadata: one record for each token to sample, or for each beam."""
 
-    def add(self, row: int, key: int, filters: Filters, score: float, edits: Edits) -> None:
-        self._records += _pack_rule(key, row, *filters, score, *edits)
-        self.count += 1
+    def __init__(self) -> None:
+        # (noise state, output row, packed filters, a beam's score, packed edits)
+        self.records: list[tuple[int, int, bytes, float, bytes]] = []
+        self._ids = ints()
+        self._masks: list[np.ndarray] = []
 
     def add_ids(self, ids: array | np.ndarray) -> tuple[int, int]:
         start = len(self._ids)
@@ -66,109 +73,105 @@ class RuleList:
         return len(self._masks) - 1
 
     def rules(self) -> Rules:
-        rules = Rules(np.frombuffer(self._records, RULE), np.frombuffer(self._ids, np.int32))
+        keys: Iterable[int]
+        keys, *fields = zip(*self.records, strict=True)
+        if any(keys):  # beams and greedy sequences have no noise
+            many = len(self.records) >= _VECTORIZED_KEYS
+            keys = (
+                _splitmix64(np.array(keys, np.uint64)).tolist() if many else map(_splitmix64, keys)
+            )
+        records = bytearray().join(map(_pack_rule, keys, *fields))
+        rules = Rules(np.frombuffer(records, RULE), np.frombuffer(self._ids, np.int32))
         return rules._replace(masks=np.stack(self._masks)) if self._masks else rules
 
 
-class Step:
-    """Groups add rows and rules, then read their part of the results in `record` callbacks."""
-
-    logits: Logits
-    tokens: list[int]  # one for each draw
-    logprobs: list[float]
-    candidates: list[list[Any]]  # the fields of Candidates
-    alternatives: dict[int, Alternatives]  # by row
+class SchedulerOutput:
+    """One step's work: rows for the model, and what to take from their logits."""
 
     def __init__(self) -> None:
-        self.rows = 0
-        self.outputs, self.copies = ints(), ints()
-        self.draws, self.beams = RuleList(), RuleList()
-        self.recorders: deque[tuple[Any, Callable[[], None]]] = deque()
+        self.groups: list[SequenceGroup] = []  # those that this step's results will update
+        self.overlapped: list[SequenceGroup] = []  # those whose rows have token placeholders
+        self.rows = self.prefill_rows = 0
+        self.outputs = ints()  # the rows that get logits; "output row" is an index in here
+        self.copies = ints()  # source and destination pages, in turn
+        self.samples, self.beams = RuleList(), RuleList()
+        self.beam_counts, self.candidate_counts = ints(), ints()  # of each beam search
+        self.survivors: list[Heirs] = []  # beams for the GPU to pass on to the next step
+        self.top_logprobs: dict[int, int] = {}  # how many, by output row
+        self.scored_rows, self.scored_tokens = ints(), ints()
         self._tokens, self._positions, self._tables, self._pages = ints(), ints(), ints(), ints()
-        self._sizes, self._counts, self._wanted = ints(), ints(), 0
-        self._heirs: list[Heirs] = []
-        self._heir_words = 0
-        self._alternative_counts: dict[int, int] = {}
+        self._rope_spans: list[tuple[int, int, int]] = []
+        self._candidates = self._survivor_words = 0
 
-    def add_rows(self, tokens: array, position: int, outputs: int, *table: array) -> int:
-        """A sequence's next tokens, the last `outputs` with logits. Returns their first index."""
-        count, first_output = len(tokens), len(self.outputs)
+    def add_row(self, token: int, position: int, pages: array) -> int:
+        """One decoded token. Returns its output row."""
+        self._tokens.append(token)
+        self._positions.append(position)
+        self._tables.append(len(self._pages))
+        self._pages += pages
+        self.outputs.append(self.rows)
+        self.rows += 1
+        return len(self.outputs) - 1
+
+    def add_chunk(self, tokens: array, position: int, outputs: int, pages: array) -> int:
+        """A sequence's next tokens, the last `outputs` with logits. Returns their output row."""
         self._tokens += tokens
-        self.rows += count
-        if count == outputs == 1:
-            self._positions.append(position)
-            self._tables.append(len(self._pages))
-            self.outputs.append(self.rows - 1)
-        else:
-            self._positions.extend(range(position, position + count))
-            self._tables += ints([len(self._pages)]) * count
-            self.outputs.extend(range(self.rows - outputs, self.rows))
-        for pages in table:
-            self._pages += pages
-        return first_output
+        self._positions.extend(range(position, position + len(tokens)))
+        self._tables += ints([len(self._pages)]) * len(tokens)
+        self._pages += pages
+        self.rows += len(tokens)
+        self.outputs.extend(range(self.rows - outputs, self.rows))
+        return len(self.outputs) - outputs
 
-    def want_best(self, beams: int, count: int) -> tuple[int, slice]:
-        """Ask for the best continuations of the last `beams` rules.
+    def add_beam_rows(self, tokens: Iterable[int], position: int, tables: np.ndarray) -> int:
+        """One token for each of the int32 `tables` [beams, pages]. Returns the first output row."""
+        beams, pages = tables.shape
+        self._tokens.extend(tokens)
+        self._positions += ints([position]) * beams
+        self._tables.extend(range(len(self._pages), len(self._pages) + tables.size, pages))
+        self._pages.frombytes(tables.tobytes())
+        self.outputs.extend(range(self.rows, self.rows + beams))
+        self.rows += beams
+        return len(self.outputs) - beams
 
-        Returns the number of their group, and where they will be among the candidates.
+    def set_rope_length(self, first_row: int, count: int, length: int) -> None:
+        """Rotate these rows with the frequencies of a sequence of `length` tokens."""
+        self._rope_spans.append((first_row, first_row + count, length))
+
+    def add_beam_search(self, beams: int, candidates: int) -> tuple[int, slice]:
+        """Ask for the best continuations of the last `beams` records.
+
+        Returns the search's number, and where its candidates will be in the SamplerOutput.
         """
-        self._sizes.append(beams)
-        self._counts.append(count)
-        self._wanted += count
-        return len(self._sizes) - 1, slice(self._wanted - count, self._wanted)
+        self.beam_counts.append(beams)
+        self.candidate_counts.append(candidates)
+        self._candidates += candidates
+        return len(self.beam_counts) - 1, slice(self._candidates - candidates, self._candidates)
 
-    def want_alternatives(self, rows: Iterable[int], count: int) -> None:
-        if count:
-            self._alternative_counts.update(dict.fromkeys(rows, count))
+    def add_survivors(self, survivors: Heirs) -> int:
+        """Once all samples are asked for. Returns the index of the survivors' first placeholder."""
+        self.survivors.append(survivors)
+        self._survivor_words += survivors.words
+        return len(self.samples.records) + self._survivor_words - survivors.words
 
-    def plan(self, draft: bool = False) -> Plan:
-        rows = self._tokens, self._positions, self._tables
-        return Plan.build(*rows, self.outputs, self._pages, self.copies, draft)
-
-    def relay(self, heirs: Heirs) -> int:
-        """Once all draws are asked for. Returns the number of the heirs' first word."""
-        self._heirs.append(heirs)
-        self._heir_words += heirs.words
-        return self.draws.count + self._heir_words - heirs.words
-
-    def select(self, logits: Logits, meanwhile: Callable[[], None] | None = None) -> None:
-        """`meanwhile` runs while the choices are on their way, and may overwrite the logits."""
-        self.logits, wanted = logits, self._alternative_counts
-        queue = cast(QueuedLogits, logits) if meanwhile else _Unqueued(logits)
-        drawn = ranked = likeliest = None
-        if self.draws.count:
-            drawn = queue.queue_sample(self.draws.rules())
-        if self.beams.count:
-            sizes, counts = np.array(self._sizes), np.array(self._counts)
-            ranked = queue.queue_best(self.beams.rules(), sizes, counts, self._heirs)
-        if wanted:
-            records = np.repeat(NEUTRAL_RULE, len(wanted))
-            records["row"] = list(wanted)
-            counts = np.array([*wanted.values()], np.int32)
-            likeliest = queue.queue_best(Rules(records), np.ones_like(counts), counts, ())
-        if meanwhile:
-            meanwhile()
-        if drawn:
-            tokens, logprobs = drawn()
-            self.tokens, self.logprobs = tokens.tolist(), logprobs.tolist()
-        if ranked:
-            self.candidates = [field.tolist() for field in ranked()]
-        if likeliest:
-            found = likeliest()
-            pairs = zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True)
-            self.alternatives = {row: list(islice(pairs, count)) for row, count in wanted.items()}
+    def plan(self, draft: bool, first_spare_rope_row: int) -> Plan:
+        rope_rows, rope_lengths = ints(), ints()
+        if self._rope_spans:
+            rope_rows, rope_lengths = self._positions[:], ints([0]) * self.rows
+        for start, end, length in self._rope_spans:
+            rope_rows[start:end] = ints(first_spare_rope_row + row for row in range(start, end))
+            rope_lengths[start:end] = ints([length]) * (end - start)
+        parts = self._tokens, self._positions, self._tables, self.outputs, self._pages, self.copies
+        return Plan.build(*parts, draft, rope_rows, rope_lengths)
 
 
-class _Unqueued:
-    """Chooses when the result is asked for."""
+@dataclass(slots=True)
+class SamplerOutput:
+    """What a SchedulerOutput asked for, on the host."""
 
-    def __init__(self, logits: Logits) -> None:
-        self._logits = logits
-
-    def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
-        return partial(self._logits.sample, rules)
-
-    def queue_best(
-        self, rules: Rules, sizes: np.ndarray, counts: np.ndarray, heirs: Sequence[Heirs]
-    ) -> Callable[[], Candidates]:
-        return partial(self._logits.best, rules, sizes, counts)
+    logits: Logits  # for sampling again; valid only if no later step has been queued
+    tokens: list[int] = field(default_factory=list)  # one for each record of `samples`
+    logprobs: list[float] = field(default_factory=list)
+    candidates: list[list[Any]] = field(default_factory=list)  # the fields of Candidates
+    top_logprobs: dict[int, Alternatives] = field(default_factory=dict)  # by output row
+    scored_logprobs: list[float] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """One rank's part of the whole model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gpt3dist.model import inputs, weights
 from gpt3dist.model.inference import InferenceParams
 from gpt3dist.model.layout import Shard, ShardReader, StoredTensor
-from gpt3dist.model.rope import rope_table
+from gpt3dist.model.rope import RopeTable, rope_table
 from gpt3dist.model.transformer import GPT3Norm, GPT3ParallelTransformerLayer, Stream
 from gpt3dist.ops.interface import Backend, Batch, Group, Rotation, Rows
 from gpt3dist.ops.plan import pages_for
@@ -22,8 +23,6 @@ from gpt3dist.parallel.dropout import shared_seed
 from gpt3dist.parallel.layers import Stored, VocabParallelEmbedding
 from gpt3dist.parallel.mappings import gather_from_ranks
 from gpt3dist.parallel.partition import Partition
-
-_ROPE_BLOCK = 1024  # positions added to the table at a time
 
 
 class GPT3Output(NamedTuple):
@@ -62,17 +61,24 @@ class GPT3Model(nn.Module):
     jit_fusion = True  # compile the element-wise fusions when training
 
     def __init__(
-        self, shard: Shard, tensors: Mapping[str, StoredTensor], ops: Backend, group: Group
+        self,
+        shard: Shard,
+        tensors: Mapping[str, StoredTensor],
+        ops: Backend,
+        group: Group,
+        step_rows: int = 0,
     ) -> None:
-        """Reads this shard's slices of the canonical `tensors` into the back end `ops`."""
+        """Reads this shard's slices of the canonical `tensors` into the back end `ops`.
+
+        `step_rows` is the most rows that one of the engine's plans can have.
+        """
         super().__init__()
         config, reader = shard.config, ShardReader(tensors, shard)
         self.config, self.shard, self.ops, self.group = config, shard, ops, group
-        self.rotation, self._rotated = None, 0
+        self.rope_table, self.rotation = None, None
         if config.rope:
-            shape = config.max_positions, 2, config.rope.dims // 2
-            table = torch.empty(shape, dtype=torch.float32, device=ops.device)
-            self.rotation = Rotation(table, config.rope.interleaved)
+            self.rope_table = RopeTable(config.rope, config.max_positions, step_rows, ops.device)
+            self.rotation = Rotation(self.rope_table.entries, config.rope.interleaved)
         if shard.first_stage:
             self.embedding = GPT3Embedding(ops, group, reader)
         self.layers = nn.ModuleList(
@@ -86,14 +92,11 @@ class GPT3Model(nn.Module):
             else:
                 name = "word_embeddings" if config.tied_head else "head"
                 self.output_layer = _vocabulary(ops, group, reader, name, head=True)
-        self.reach(1)
 
-    def reach(self, length: int) -> None:
-        """Fill the RoPE table for sequences of `length` tokens. Unused positions cost nothing."""
-        while self.config.rope and self.rotation and self._rotated < length:
-            block = range(self.config.max_positions)[self._rotated :][:_ROPE_BLOCK]
-            self.rotation.table[block.start : block.stop] = rope_table(self.config.rope, block)
-            self._rotated += _ROPE_BLOCK
+    def extend_rope_table(self, length: int) -> None:
+        """Make sure that the RoPE table, if there is one, covers sequences of `length` tokens."""
+        if self.rope_table:
+            self.rope_table.extend(length)
 
     def step(
         self,
@@ -148,7 +151,7 @@ class GPT3Model(nn.Module):
             inference_params,
         )
         labels = inputs.kept_labels(batch, labels, prompts_len, inputs_len)
-        self.reach(int(batch.positions.max()) + 1)
+        batch = self._with_rope(batch)
         with torch.set_grad_enabled(torch.is_grad_enabled() and inference_params is None):
             logits, states = self._run(batch, inputs_embeds, output_hidden_states)
         loss = None
@@ -180,6 +183,23 @@ class GPT3Model(nn.Module):
         norm = weights.gradient_norm(self, self.shard, self.group)
         nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
         return norm
+
+    def _with_rope(self, batch: DenseBatch) -> DenseBatch:
+        """As in transformers, a call's last position chooses the frequencies of all its rows."""
+        rope, length = self.config.rope, int(batch.positions.max()) + 1
+        if rope is None or length <= (rope.switch_length or length):
+            self.extend_rope_table(length)
+            return batch
+        cached_length = length - batch.length
+        if rope.kind == "longrope" and batch.past and cached_length <= (rope.switch_length or 0):
+            raise ValueError(
+                f"longrope changes its frequencies after {rope.switch_length} tokens, so the keys "
+                "in inference_params are out of date: set its sequence_len_offset to 0 and pass "
+                "the whole sequences"
+            )
+        positions, rows = batch.positions.cpu().unique(return_inverse=True)
+        entries = rope_table(rope, positions.tolist(), length)[rows]
+        return replace(batch, rope_entries=entries.to(batch.positions.device))
 
     def _run(
         self, batch: DenseBatch, embeds: Tensor | None, keep_states: bool

@@ -1,10 +1,11 @@
-"""Rotary position embeddings as a table with one entry a position.
+"""Rotary position embeddings as a table of cosines and sines.
 
 Frequencies are rounded as transformers rounds them: in fp32, by torch, in the same order of
 operations. A last bit of a frequency is worth 0.0005 radians at position 8,000.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -13,8 +14,11 @@ import torch
 from torch import Tensor
 
 from gpt3dist.errors import CheckpointError
+from gpt3dist.ops.plan import Plan
 
 RopeKind = Literal["default", "linear", "ntk", "dynamic", "yarn", "longrope", "llama3"]
+
+_BLOCK = 1024  # positions added to a table at a time: about a millisecond of work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +71,11 @@ class RopeConfig:
             return self.theta * self.factor ** (self.dims / (self.dims - 2))
         return self.theta
 
+    @property
+    def switch_length(self) -> int | None:
+        """The sequence length beyond which the frequencies change; None if they never do."""
+        return self.original_positions if self.kind in ("dynamic", "longrope") else None
+
 
 def positive(name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
@@ -74,12 +83,51 @@ def positive(name: str, value: Any) -> Any:
     return value
 
 
-def rope_table(rope: RopeConfig, positions: range) -> Tensor:
-    """[positions, 2, pairs] in fp32: cosines, then sines. An entry depends on its position only."""
-    frequencies = np.tile(_frequencies(rope, 1).numpy(), (len(positions), 1))
-    if rope.kind in ("dynamic", "longrope"):
+class RopeTable:
+    """The table that the back ends read, [max_positions + spare entries, 2, pairs] in fp32.
+
+    Entry p is position p as the last of its sequence, which is right for every decoded token. With
+    `dynamic` and `longrope`, the earlier tokens of a long prompt take the frequencies of the whole
+    prompt instead: those rows get spare entries, which are rewritten for each step. The address
+    never changes, since tapes and CUDA graphs hold it.
+    """
+
+    def __init__(
+        self, rope: RopeConfig, max_positions: int, step_rows: int, device: torch.device
+    ) -> None:
+        shape = max_positions + (step_rows if rope.switch_length else 0), 2, rope.dims // 2
+        self.entries = torch.empty(shape, dtype=torch.float32, device=device)
+        self._rope, self._max_positions, self._filled = rope, max_positions, 0
+        self.extend(1)
+
+    def extend(self, length: int) -> None:
+        """Fill the entries of the first `length` positions. Unused positions cost nothing."""
+        while self._filled < min(length, self._max_positions):
+            block = range(self._filled, min(self._filled + _BLOCK, self._max_positions))
+            self.entries[block.start : block.stop] = rope_table(self._rope, block)
+            self._filled = block.stop
+
+    def prepare(self, plan: Plan) -> None:
+        """Fill every entry that `plan` reads."""
+        self.extend(int(plan.positions.max()) + 1)
+        if not self._rope.switch_length:
+            return
+        lengths = plan.rope_lengths
+        for length in set(lengths.tolist()) - {0}:
+            rows = lengths == length
+            entries = rope_table(self._rope, plan.positions[rows].tolist(), length)
+            self.entries[plan.rope_rows[rows].tolist()] = entries.to(self.entries.device)
+
+
+def rope_table(rope: RopeConfig, positions: Sequence[int], length: int | None = None) -> Tensor:
+    """[positions, 2, pairs] in fp32: cosines, then sines, within a sequence of `length` tokens.
+
+    Without `length`, each position is the last of its sequence, as in decoding.
+    """
+    frequencies = np.tile(_frequencies(rope, length or 1).numpy(), (len(positions), 1))
+    if length is None and rope.switch_length:
         for row, position in enumerate(positions):
-            if position >= (rope.original_positions or 0):
+            if position >= rope.switch_length:
                 frequencies[row] = _frequencies(rope, position + 1).numpy()
     # fp64 functions of the fp32 angle round the same way in every vector lane.
     angles = (np.array(positions, np.float32)[:, None] * frequencies).astype(np.float64)
@@ -88,7 +136,7 @@ def rope_table(rope: RopeConfig, positions: range) -> Tensor:
 
 
 def _frequencies(rope: RopeConfig, length: int) -> Tensor:
-    """[pairs] radians a position, for the last token of a sequence of `length`."""
+    """[pairs] radians a position, in a sequence of `length` tokens."""
     original = rope.original_positions or 0
     base: float | Tensor = rope.base
     if rope.kind == "dynamic" and length > original:

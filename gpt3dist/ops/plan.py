@@ -18,14 +18,15 @@ def pages_for(tokens: int) -> int:
 
 
 def relayed(index: int) -> int:
-    """Stands in a plan for a token or a page that the last step's logits relay on the device."""
+    """Placeholder for a token or page that the GPU has not returned yet; filled in on it."""
     return ~index
 
 
 class Plan:
     """Rows are tokens, never padded. A sequence's rows are adjacent, in rising position.
 
-    `data` is [draft, rows, outputs, copies, pages] followed by the arrays below, in order.
+    `data` is [draft, rows, outputs, copies, pages] followed by the arrays below, in order; the
+    last two are left out unless a row needs a spare entry of the RoPE table.
     In each layer pages are copied, then every row's KV is written, then attention runs, so a
     row may read pages that an earlier sequence of the same step fills.
     """
@@ -45,9 +46,11 @@ class Plan:
         pages: Ints,
         copies: Ints = (),
         draft: bool = False,
+        rope_rows: Ints = (),
+        rope_lengths: Ints = (),
     ) -> Self:
         header = (int(draft), len(tokens), len(outputs), len(copies) // 2, len(pages))
-        parts = (header, tokens, positions, tables, outputs, copies, pages)
+        parts = (header, tokens, positions, tables, outputs, copies, pages, rope_rows, rope_lengths)
         data = array("i")
         for part in parts:
             data.extend(part)
@@ -76,11 +79,6 @@ class Plan:
         return self._per_row(1)
 
     @property
-    def rope_rows(self) -> NDArray[np.int32]:
-        """For each row, its entry in the RoPE table."""
-        return self.positions
-
-    @property
     def tables(self) -> NDArray[np.int32]:
         """For each row, where its sequence's page table starts in `pages`."""
         return self._per_row(2)
@@ -99,7 +97,26 @@ class Plan:
 
     @property
     def pages(self) -> NDArray[np.int32]:
-        return self.data[len(self.data) - self.data[4] :]
+        end = self._end_of_pages()
+        return self.data[end - self.data[4] : end]
+
+    @property
+    def rope_rows(self) -> NDArray[np.int32]:
+        """For each row, its entry in the RoPE table: its position, or a spare entry at the end."""
+        start = self._end_of_pages()
+        return self.data[start : start + self.rows] if start < len(self.data) else self.positions
+
+    @property
+    def rope_lengths(self) -> NDArray[np.int32]:
+        """For a row with a spare entry, the sequence length that sets its frequencies; else 0.
+
+        Empty if no row has one. The worker fills those entries before the step runs.
+        """
+        return self.data[self._end_of_pages() + self.rows :]
+
+    def _end_of_pages(self) -> int:
+        _, rows, outputs, copies, pages = self.data[:_HEADER].tolist()
+        return _HEADER + 3 * rows + outputs + 2 * copies + pages
 
     def _per_row(self, index: int) -> NDArray[np.int32]:
         start = _HEADER + index * self.rows

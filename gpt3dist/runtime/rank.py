@@ -17,6 +17,8 @@ from gpt3dist.ops.selection import Logits
 from gpt3dist.runtime.host import release_heap
 from gpt3dist.runtime.links import Links
 
+MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError  # of a step's activations, on a GPU or a CPU
+
 
 class Command(IntEnum):
     """A message is int32s: a plan, whose first word is 0 or 1, or one of these."""
@@ -39,7 +41,7 @@ class Rank:
     ) -> None:
         self._device = ops.device
         self._use_device()
-        self.model = GPT3Model(shard, tensors, ops, links.group)
+        self.model = GPT3Model(shard, tensors, ops, links.group, capacity.rows)
         memory = InferenceParams(shard, ops, capacity.pages).kv_memory
         limits = Limits(capacity.rows, capacity.outputs, shard.config.max_positions)
         step = partial(self.model.step, receive=links.receive, send=links.send)
@@ -52,11 +54,11 @@ class Rank:
             self.program.build_draft()
             return None
         plan = Plan(message)
-        if self.model.rotation:
-            self.model.reach(int(plan.positions.max()) + 1)
+        if self.model.rope_table:
+            self.model.rope_table.prepare(plan)
         return self.program.run(plan)
 
     def _use_device(self) -> None:
-        """The current card is a property of the thread."""
+        """The current GPU is a property of the thread."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)

@@ -12,7 +12,8 @@ from conftest import TINY
 
 from gpt3dist import Generator
 from gpt3dist.generation import speculation
-from gpt3dist.generation.step import Step
+from gpt3dist.generation.scheduler import Scheduler
+from gpt3dist.generation.step import SchedulerOutput
 
 TINY_END = 256
 
@@ -71,14 +72,36 @@ def assert_joins(chunks, completion):
 
 def make_guessing_pay(monkeypatch):
     """A clock on which every real step costs the same and drafts little, whatever the load."""
-    now, plan = [0.0], Step.plan
+    now, plan = [0.0], SchedulerOutput.plan
 
-    def timed_plan(step, draft=False):
+    def timed_plan(step, draft, *more):
         now[0] += 0.01 if draft else 1
-        return plan(step, draft)
+        return plan(step, draft, *more)
 
-    monkeypatch.setattr(Step, "plan", timed_plan)
+    monkeypatch.setattr(SchedulerOutput, "plan", timed_plan)
     monkeypatch.setattr(speculation, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+
+
+def preempt_at_random(monkeypatch, chance):
+    """Besides the preemptions for pages, which spare the oldest group."""
+    rng, due = random.Random(0), [False]
+    make_room, overlap = Scheduler.make_room, Scheduler.schedule_overlapped
+
+    def preempting(scheduler, can_preempt):
+        due[0] = due[0] or rng.random() < chance
+        if due[0] and not can_preempt:  # as when pages are short, the steps in flight end first
+            return False
+        has_room = make_room(scheduler, can_preempt)
+        for _ in range(rng.randint(0, len(scheduler.running)) if due[0] else 0):
+            scheduler.preempt_newest()
+        due[0] = False
+        return has_room
+
+    def overlapping(scheduler, step):
+        return None if due[0] else overlap(scheduler, step)
+
+    monkeypatch.setattr(Scheduler, "make_room", preempting)
+    monkeypatch.setattr(Scheduler, "schedule_overlapped", overlapping)
 
 
 def oracle(model):

@@ -162,7 +162,7 @@ def test_speculation_with_a_draft_of_int8_weights(monkeypatch):
 
 
 def build_at_once(speculator, tokens_left):
-    speculator._has_draft = speculator._has_draft or speculator._runner.build_draft()
+    speculator._has_draft = speculator._has_draft or speculator._executor.build_draft()
 
 
 def test_speculation_from_repeats(tiny, monkeypatch):

@@ -10,7 +10,7 @@ from generation.support import assert_joins, idle, on_cpu
 from text.samples import sentencepiece_model, write_sentencepiece
 
 from gpt3dist import EngineError
-from gpt3dist.generation.step import Step
+from gpt3dist.generation.executor import Executor
 
 LONG = {"max_new_tokens": 1000, "ignore_eos": True}
 
@@ -91,14 +91,14 @@ def test_async_streams(tiny):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds the engine in its second step until it is set."""
-    event, select, steps = threading.Event(), Step.select, []
+    event, execute, steps = threading.Event(), Executor.execute, []
 
-    def held(step, logits):
+    def held(*arguments):
         assert not steps or event.wait(60)
         steps.append(None)
-        select(step, logits)
+        return execute(*arguments)
 
-    monkeypatch.setattr(Step, "select", held)
+    monkeypatch.setattr(Executor, "execute", held)
     yield event
     event.set()
 

@@ -57,7 +57,7 @@ def weights(config):
 def program(config, ops, shard=None, group=None, tensors=None, rows=320):
     shard = shard or Shard(config)
     model = GPT3Model(shard, tensors or weights(config), ops, group or SingleRank())
-    model.reach(rows)
+    model.extend_rope_table(rows)
     memory = InferenceParams(shard, ops, rows // 5).kv_memory
     return ops.compile(model.step, memory, Limits(rows, rows, rows))
 

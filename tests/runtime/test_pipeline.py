@@ -29,8 +29,8 @@ def test_stages_give_one_ranks_bits_with_every_stage_busy(
 ):
     with Generator(five_layers, device="cpu", quantize=quantize) as generator:
         expected = workload(generator)
-    finish, in_flight = Leader.finish, set()
-    monkeypatch.setattr(Leader, "finish", lambda x: in_flight.add(len(x._queue)) or finish(x))
+    forward, in_flight = Leader.forward, set()
+    monkeypatch.setattr(Leader, "forward", lambda x: in_flight.add(len(x._queue)) or forward(x))
     with Generator(five_layers, device="cpu", quantize=quantize, tp=tp, pp=pp) as generator:
         assert workload(generator) == expected
         assert max(in_flight) == pp

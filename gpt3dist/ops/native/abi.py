@@ -10,7 +10,7 @@ RUN_INFO_BYTES = 12
 MEETING_BYTES = 128
 
 Status = IntEnum("Status", "OK BAD_PLAN BAD_RULE OUT_OF_MEMORY ABORTED", start=0)
-Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64 PAIRED", start=0)
+Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64", start=0)
 NormKind = IntEnum("NormKind", "NONE LAYER RMS", start=0)
 OpKind = IntEnum(
     "OpKind", "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS REFINE SYNC", start=0
@@ -91,4 +91,4 @@ class Rules(Structure):
 class Kernels(Structure):
     """The start of csrc/runtime.h's table."""
 
-    _fields_ = _fields((c_char_p, "name"), (c_int32, "panel_width bf16_inputs paired"))
+    _fields_ = _fields((c_char_p, "name"), (c_int32, "panel_width bf16_inputs"))

@@ -178,7 +178,7 @@ class NativeBackend:
         elif matrix.format == Format.BF16 and self.engine.kernels.bf16_inputs:
             kind = Format.BF16
         else:
-            kind = Format.PAIRED if matrix.format == Format.PAIRED else Format.F32
+            kind = Format.F32
         op = Op(OpKind.LINEAR, abi.ACTIVATIONS.index(activation), matrix=matrix, bias=address(bias))
         out = Rows(matrix.outputs, x.outputs_only, exact=bool(matrix.exact))
         self._recording.tape.add(op, {"input": x.encode(kind, matrix)}, out=out)

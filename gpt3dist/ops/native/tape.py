@@ -17,7 +17,7 @@ from gpt3dist.ops.native.memory import Bytes, allocate
 from gpt3dist.ops.plan import Plan
 
 HostCall = Callable[[Plan], None]
-_ELEMENT_BYTES = {Format.F32: 4, Format.BF16: 2, Format.I8: 1, Format.F64: 8, Format.PAIRED: 4}
+_ELEMENT_BYTES = {Format.F32: 4, Format.BF16: 2, Format.I8: 1, Format.F64: 8}
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Slot:
     def stride(self) -> int:
         runs = -(-self.width // self._run)
         size = runs * round_up(self._run, PAD) * _ELEMENT_BYTES[self.format]
-        size += runs * RUN_INFO_BYTES if self.format in (Format.I8, Format.PAIRED) else 0
+        size += runs * RUN_INFO_BYTES if self.format == Format.I8 else 0
         # An odd number of cache lines spreads a tile's rows over the cache's sets.
         return self.row_bytes or round_up(size, 128) + 64
 

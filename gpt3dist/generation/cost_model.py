@@ -1,11 +1,14 @@
-"""What guesses will cost and how often they will be right, learned from the steps so far."""
+"""Speculation's cost model: step times and acceptance rates, learned from the steps so far.
+
+The starting values and learning rates matter only for speed; they change no token.
+"""
 
 import math
 from bisect import bisect
 
 
-class Timings:
-    """At one batch size, a step with n guesses a sample takes `plain` * exp(slope * n) seconds.
+class StepTimes:
+    """At one batch size, a step with n draft tokens each takes `plain` * exp(slope * n) seconds.
 
     Contexts grow and machines get busy, which moves every time alike. So the slope comes from the
     changes between one step and the next, and a draft step is kept as a share of a plain one.
@@ -17,23 +20,23 @@ class Timings:
         self._evidence = 4.0  # for the slope: a fading sum of squared changes in n
         self._last = 0, 0.0
 
-    def real(self, guesses: int) -> float:
-        return self.plain * math.exp(self._slope * guesses)
+    def real(self, drafts: int) -> float:
+        return self.plain * math.exp(self._slope * drafts)
 
     @property
     def draft(self) -> float:
         return self.plain * self._draft_share
 
-    def note_real(self, guesses: int, seconds: float) -> None:
-        last_guesses, last_seconds = self._last
-        self._last = guesses, seconds
-        if self.plain and (change := guesses - last_guesses):
+    def note_real(self, drafts: int, seconds: float) -> None:
+        last_drafts, last_seconds = self._last
+        self._last = drafts, seconds
+        if self.plain and (change := drafts - last_drafts):
             surprise = math.log(seconds / last_seconds) - self._slope * change
             self._evidence = 0.97 * self._evidence + change**2
             self._slope += min(max(surprise, -0.3), 0.3) * change / self._evidence
-        # It also sinks slowly, so that one unlucky step does not rule guesses out for good.
+        # It also sinks slowly, so that one unlucky step does not rule drafts out for good.
         self._slope = max(self._slope, 0) * 0.999
-        plain = seconds / math.exp(self._slope * guesses)
+        plain = seconds / math.exp(self._slope * drafts)
         self.plain = _blend(self.plain, plain) if self.plain else plain
 
     def note_draft(self, seconds: float) -> None:
@@ -45,8 +48,8 @@ def _blend(before: float, seen: float) -> float:
     return before + 0.25 * (min(seen, 1.3 * before) - before)
 
 
-class DraftOdds:
-    """How often the draft has been right of late: in all, and by the margin of its choice."""
+class AcceptanceRates:
+    """Of the draft model's recent tokens: overall, and by the logit margin of its choice."""
 
     _EDGES = (0.1, 0.2, 0.35, 0.6, 1.0)
 

@@ -4,13 +4,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpt3dist.generation.forecast import DraftOdds, Timings
+from gpt3dist.generation.cost_model import AcceptanceRates, StepTimes
 from gpt3dist.generation.speculation import Speculator
 
 
 @pytest.mark.parametrize("slope", [0.01, 0.2])
 def test_the_cost_of_a_guess_is_learned_through_noise_and_a_change_of_speed(slope):
-    rng, timings = random.Random(0), Timings(draft_share=0.1)
+    rng, timings = random.Random(0), StepTimes(draft_share=0.1)
     for step in range(300):
         plain, guesses = (0.006 if step < 250 else 0.011), rng.randint(0, 6)
         interrupted = 3 if step % 41 == 0 else 1
@@ -23,7 +23,7 @@ def test_the_cost_of_a_guess_is_learned_through_noise_and_a_change_of_speed(slop
 
 
 def test_odds_follow_what_happened_at_each_margin():
-    odds = DraftOdds()
+    odds = AcceptanceRates()
     for _ in range(200):
         odds.note(0.01, hit=True)
         odds.note(5, hit=False)
@@ -38,12 +38,12 @@ def test_odds_follow_what_happened_at_each_margin():
 )
 def test_the_draft_is_built_at_the_start_of_a_call_or_not_at_all(calls, expected):
     """With this share, 100 steps repay it."""
-    runner, built = Mock(draft_share=0.4), []
-    speculator = Speculator(runner, pool=None)
+    executor, built = Mock(draft_share=0.4), []
+    speculator = Speculator(executor)
     for call, tokens in enumerate(calls):
         for left in reversed(range(tokens)):
-            runner.reset_mock()
+            executor.reset_mock()
             speculator._consider_building(left)
-            if runner.build_draft.called:
+            if executor.build_draft.called:
                 built.append((call, left))
     assert built == expected

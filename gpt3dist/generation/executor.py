@@ -1,0 +1,116 @@
+"""Running a scheduled step on the ranks, and sampling from its logits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from gpt3dist.errors import EngineError
+from gpt3dist.generation.runner import Capacity
+from gpt3dist.generation.step import SamplerOutput, SchedulerOutput
+from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.selection import (
+    NEUTRAL_RULE,
+    Candidates,
+    Drawn,
+    Heirs,
+    Logits,
+    QueuedLogits,
+    Rules,
+)
+
+
+class StepMemoryError(EngineError):
+    """A step ran out of working memory. Every step in flight is lost, but the executor works."""
+
+
+class RopeSwitch(NamedTuple):
+    """For `dynamic` and `longrope`, whose frequencies depend on the length of the sequence."""
+
+    length: int  # the longest sequence that has the original frequencies
+    recomputes: bool  # longrope: a sequence that grows past it is computed again
+    first_spare_row: int  # of the RoPE table; a plan's row r may use this entry + r
+
+
+class Executor(ABC):
+    """Used by one thread at a time. After a rank fails, every call raises its error."""
+
+    capacity: Capacity
+    batch_invariant: bool  # a row's bits do not depend on its batch, which speculation relies on
+    asynchronous: bool  # one stage, whose `forward` does not wait for the GPU: steps can overlap
+    compute_bound: bool  # a step's time grows with each row, as on a CPU
+    draft_share: float  # the draft's size relative to the weights; 0 if there can be none
+    rope_switch: RopeSwitch | None = None
+    _queued_logits: Logits | None = None
+
+    def submit(self, step: SchedulerOutput, draft: bool = False) -> None:
+        """Put a step into the pipeline. Steps run in the order submitted."""
+        self.send(step.plan(draft, self.rope_switch.first_spare_row if self.rope_switch else 0))
+
+    def execute(
+        self, step: SchedulerOutput, next_step: SchedulerOutput | None = None
+    ) -> SamplerOutput:
+        """Finish `step`, the oldest that was submitted, and sample from its logits.
+
+        `next_step` is submitted and queued on the GPU before the samples are waited for, which
+        keeps the GPU busy while the host updates the groups (overlap scheduling).
+        """
+        logits, self._queued_logits = self._queued_logits or self.forward(), None
+        sampler = cast(QueuedLogits, logits) if next_step else _SynchronousSampler(logits)
+        output = SamplerOutput(logits)
+        samples = candidates = top = None
+        if step.scored_rows:
+            rows, targets = (np.array(x, np.int32) for x in (step.scored_rows, step.scored_tokens))
+            output.scored_logprobs = logits.logprobs(rows, targets).tolist()
+        if step.samples.records:
+            samples = sampler.queue_sample(step.samples.rules())
+        if step.beams.records:
+            sizes, counts = np.array(step.beam_counts), np.array(step.candidate_counts)
+            candidates = sampler.queue_best(step.beams.rules(), sizes, counts, step.survivors)
+        if wanted := step.top_logprobs:  # each row is a beam search of its own
+            records = np.repeat(NEUTRAL_RULE, len(wanted))
+            records["row"], counts = list(wanted), np.array([*wanted.values()], np.int32)
+            top = sampler.queue_best(Rules(records), np.ones_like(counts), counts, ())
+        if next_step:
+            self.submit(next_step)
+            self._queued_logits = self.forward()
+        if samples:
+            tokens, logprobs = samples()
+            output.tokens, output.logprobs = tokens.tolist(), logprobs.tolist()
+        if candidates:
+            output.candidates = [field.tolist() for field in candidates()]
+        if top:
+            found = top()
+            pairs = zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True)
+            output.top_logprobs = {row: list(islice(pairs, n)) for row, n in wanted.items()}
+        return output
+
+    @abstractmethod
+    def send(self, plan: Plan) -> None:
+        """Hand a plan to the first pipeline stage, without waiting for it."""
+
+    @abstractmethod
+    def forward(self) -> Logits:
+        """The logits of the oldest plan that was sent, valid until the next `send` or `forward`."""
+
+    @abstractmethod
+    def build_draft(self) -> bool:
+        """Prepare for draft steps, with no step in flight. False if memory is short."""
+
+
+class _SynchronousSampler:
+    """Gives plain Logits the interface of QueuedLogits: it samples when the result is asked for."""
+
+    def __init__(self, logits: Logits) -> None:
+        self._logits = logits
+
+    def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
+        return partial(self._logits.sample, rules)
+
+    def queue_best(
+        self, rules: Rules, sizes: np.ndarray, counts: np.ndarray, heirs: Sequence[Heirs]
+    ) -> Callable[[], Candidates]:
+        return partial(self._logits.best, rules, sizes, counts)

@@ -77,6 +77,7 @@ def _few_layers(shard: Shard) -> Shard:
         num_layers=len(windows) or 2,
         sliding_windows=tuple(windows),
         max_positions=max(config.max_positions, 2 * LONGEST_PROMPT),
+        attention_scale=None,  # random weights under a large scale would magnify rounding
     )
     return Shard(config, shard.tp, shard.rank)
 

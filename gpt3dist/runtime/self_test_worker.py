@@ -30,8 +30,9 @@ from gpt3dist.runtime.rank import Rank
 from gpt3dist.runtime.self_test import LONGEST_PROMPT, Verdict
 from gpt3dist.runtime.settings import Settings
 
-# The root-mean-square error that a row of logits may have, relative to its own size. Rounding
-# stays under a third of this; no single logit may be off by more than _OUTLIER times as much.
+# The root-mean-square error that a row of logits may have, relative to its own size. Each is at
+# least six times the rounding error seen at the widths of Qwen3-1.7B and GPT-3 350M. No single
+# logit may be off by more than _OUTLIER times as much.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.1}
 _OUTLIER = 5
 _LOGPROB_TOLERANCE = 1e-3

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError
+
 StrPath = str | os.PathLike[str]
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -21,13 +23,17 @@ class Kind(NamedTuple):
 
 
 def shown(value: Any) -> str:
-    text = repr(value)
+    try:
+        text = repr(value)
+    except RecursionError:
+        return f"a {type(value).__name__} that is nested too deeply"
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def require(condition: bool, error: type[Exception], name: str, wanted: str, value: Any) -> None:
     if not condition:
-        raise error(f"{name} must be {wanted}, not {shown(value)}")
+        named = ArgumentTypeError if error is TypeError else ArgumentError
+        raise named(Argument(name), f" must be {wanted}, not {shown(value)}")
 
 
 def integer(low: float = -math.inf, high: float = math.inf) -> Kind:
@@ -64,10 +70,11 @@ def instance(kind: type, wanted: str, *others: type) -> Kind:
 
 def several(kind: Kind, most: int) -> Kind:
     def check(name: str, value: Any) -> tuple[Any, ...]:
+        value = value.tolist() if hasattr(value, "tolist") else value
         listed = isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping))
         values = tuple(value) if listed else (value,)
         if len(values) > most:
-            raise ValueError(f"{name} may have {most} entries, not {len(values)}")
+            raise ArgumentError(Argument(name), f" may have {most} entries, not {len(values)}")
         return tuple(kind.check(name, item) for item in values)
 
     return Kind(kind.type, check, repeated=True)

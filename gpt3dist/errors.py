@@ -1,4 +1,43 @@
-"""Errors that a user can act on. Bad arguments raise plain ValueError or TypeError."""
+"""Errors that a user can act on. A bad argument raises a ValueError or a TypeError."""
+
+from collections.abc import Callable
+
+
+class Argument(str):
+    """An argument's name inside a message, which the command line shows as its flag."""
+
+    __slots__ = ()
+
+
+class NamedError(Exception):
+    """An error whose message is given in parts, some of which are Arguments."""
+
+    def __init__(self, *parts: str) -> None:
+        super().__init__("".join(parts))
+        self.parts = parts
+
+    @property
+    def argument(self) -> str | None:
+        """The first that the message names."""
+        return next((str(part) for part in self.parts if isinstance(part, Argument)), None)
+
+    def spelled(self, spell: Callable[[str], str]) -> str:
+        return "".join(spell(p) if isinstance(p, Argument) else p for p in self.parts)
+
+
+class ArgumentError(NamedError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ArgumentTypeError(NamedError, TypeError):
+    """An argument is unknown, or its value has the wrong type."""
+
+
+def add_context(error: Exception, *context: str) -> None:
+    """Put these parts before an error's message."""
+    error.args = (f"{''.join(context)}{error}",)
+    if isinstance(error, NamedError):
+        error.parts = (*context, *error.parts)
 
 
 class CheckpointError(ValueError):
@@ -9,15 +48,16 @@ class EngineError(RuntimeError):
     """The engine cannot finish the work: a dead rank, a closed Generator, a NaN in the logits."""
 
 
-class NoRoomError(ValueError):
+class NoRoomError(ArgumentError):
     """A request could never fit the KV memory. `needed` and `room` count tokens."""
 
     def __init__(self, needed: int, room: int | None = None) -> None:
         self.needed = needed
         shortage = "more than there is" if room is None else f"and there is room for {room:,}"
         super().__init__(
-            f"this request can need {needed:,} tokens of KV memory, {shortage}; "
-            "raise kv_memory, or ask for fewer tokens or beams"
+            f"this request can need {needed:,} tokens of KV memory, {shortage}; raise ",
+            Argument("kv_memory"),
+            ", or ask for fewer tokens or beams",
         )
 
 

@@ -9,11 +9,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gpt3dist import checkpoint as checkpoints
 from gpt3dist.arguments import StrPath, dtype_name, integer
-from gpt3dist.errors import EngineError
+from gpt3dist.errors import Argument, ArgumentError, EngineError, NoRoomError, add_context
 from gpt3dist.generation import streams
 from gpt3dist.generation.loop import Stats
-from gpt3dist.generation.options import check_options, check_scoring, make_options
-from gpt3dist.generation.prompts import Prompt, as_prompts, encode_prompt
+from gpt3dist.generation.options import (
+    DEFAULT_NEW_TOKENS,
+    check_options,
+    check_scoring,
+    make_options,
+)
+from gpt3dist.generation.prompts import Prompt, as_prompt, as_prompts, encode_prompt
 from gpt3dist.generation.recipe import Recipe
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generation.request import Request
@@ -126,7 +131,8 @@ class Generator:
         """The `n` best beams of each prompt, best first."""
         if options.get("beam_width") is None:
             n = check_options(options).get("n", 1)
-            options["beam_width"] = max(DEFAULT_BEAM_WIDTH, n)
+            width = self._engine.facts.defaults.get("beam_width", DEFAULT_BEAM_WIDTH)
+            options["beam_width"] = max(width, n)
         return self.generate(prompts, **options)
 
     def score(self, prompts: Prompts, **options: Any) -> list[Score]:
@@ -159,9 +165,17 @@ class Generator:
             request.on_chunk = partial(on_chunk, request.index) if on_chunk else None
         return self._start(requests)
 
-    def encode(self, prompt: Prompt, *, chat: bool = False) -> list[int]:
-        """The token ids that the model would be given."""
-        return encode_prompt(prompt, self._engine.facts, chat, room=0).tolist()
+    def encode(
+        self, prompt: Prompt, *, chat: bool = False, allow_special_tokens: bool = False
+    ) -> list[int]:
+        """The token ids that the model would be given to continue."""
+        how = {"chat": chat, "allow_special_tokens": allow_special_tokens}
+        return encode_prompt(as_prompt(prompt), self._engine.facts, room=0, **how).tolist()
+
+    def most_new_tokens(self, **options: Any) -> int:
+        """The limit on a continuation under these options, apart from the context."""
+        facts = self._engine.facts
+        return Recipe(make_options(options, facts.defaults), facts).max_new_tokens
 
     def state_dict(self, to: str = "hf") -> "Mapping[str, Tensor]":
         """The whole model's tensors, with any adapter merged."""
@@ -228,14 +242,24 @@ class Generator:
         if scoring:
             check_scoring(check_options(given))
         recipe = Recipe(make_options(given, {} if scoring else facts.defaults), facts)
-        requests = []
+        options, requests = recipe.options, []
+        by_default = given.get("max_new_tokens") is None
+        open_ended = by_default and recipe.constraint is not None and options.choices is None
         for index, prompt in enumerate(prompts):
             try:
-                tokens = encode_prompt(prompt, facts, recipe.options.chat, room=not scoring)
+                tokens = encode_prompt(
+                    prompt,
+                    facts,
+                    room=not scoring,
+                    chat=options.chat,
+                    allow_special_tokens=options.allow_special_tokens,
+                    scoring=scoring,
+                )
                 requests.append(Request(tokens, recipe, index, scoring))
-                check_fits(requests[-1], self.capacity)
+                _fit(requests[-1], self.capacity, open_ended)
             except (TypeError, ValueError) as error:
-                error.args = (f"prompt {index}: {error}",) if len(prompts) > 1 else error.args
+                if len(prompts) > 1:
+                    add_context(error, f"prompt {index}: ")
                 raise
         return requests
 
@@ -248,7 +272,7 @@ class Generator:
 
     def _starter(self, prompt: Prompt, options: dict[str, Any]) -> streams.Start:
         """Checks everything now; the work begins with the stream's first step."""
-        [request] = self._requests([prompt], options)
+        [request] = self._requests([as_prompt(prompt)], options)
 
         def start(on_chunk: Callable[[Chunk], None]) -> Future[list[Any]]:
             request.on_chunk = on_chunk
@@ -257,13 +281,24 @@ class Generator:
         return start
 
 
+def _fit(request: Request, capacity: Capacity, open_ended: bool) -> None:
+    """A grammar's generous default length gives way to a small KV memory."""
+    while True:
+        try:
+            return check_fits(request, capacity)
+        except NoRoomError:
+            if not open_ended or request.budget <= DEFAULT_NEW_TOKENS:
+                raise
+            request.budget = max(request.budget * 3 // 4, DEFAULT_NEW_TOKENS)
+
+
 def _settings(dtype: Any, kv_memory: Any, **fields: Any) -> Settings:
     return Settings(dtype=dtype_name(dtype), kv_memory=parse_kv_memory(kv_memory), **fields)
 
 
 def _speculating(speculate: Any) -> bool:
     if speculate not in ("auto", True, False):
-        raise ValueError(f'speculate must be "auto" or False, not {speculate!r}')
+        raise ArgumentError(Argument("speculate"), f' must be "auto" or False, not {speculate!r}')
     return bool(speculate)
 
 

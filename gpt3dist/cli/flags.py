@@ -34,11 +34,15 @@ _GENERATOR: dict[str, dict[str, Any]] = {
         "help": "Guess tokens ahead; it changes speed only.",
     },
 }
-ARGUMENTS = {*_GENERATOR, *OPTIONS}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def flag_or_name(argument: str) -> str:
+    """How a message names an argument on the command line."""
+    return flag(argument) if argument in (*_GENERATOR, *OPTIONS, "score") else argument
 
 
 def generator_flags(default_model: str | None = None) -> Decorator:
@@ -76,7 +80,7 @@ def option_flags(command: Command) -> Command:
             lines = filter(str.strip, _text_of(path).split("\n"))
             options["choices"] = (*options.get("choices", ()), *lines)
         if score:
-            check_scoring(options, flag)
+            check_scoring(options)
         make_options(options, {"max_new_tokens": sys.maxsize})  # before the model is loaded
         return command(options=options, score=score, **others)
 
@@ -92,6 +96,8 @@ def option_flags(command: Command) -> Command:
 def _described(option: dataclasses.Field[Any]) -> dict[str, Any]:
     kind, help = option.metadata["kind"], option.metadata["help"]
     if kind.type is bool:
+        if option.default:
+            help += "  [default: on]"
         return {"is_flag": True, "default": None, "help": help}
     if kind.repeated:
         help += " Repeat it for more."
@@ -133,7 +139,9 @@ def _gathered(into: str, flags: Mapping[str, Mapping[str, Any]]) -> Decorator:
 
         for name, settings in reversed(list(flags.items())):
             short = ["-n"] if name == "n" else []
-            click.option(*short, flag(name), name, **settings)(gather)
+            on_by_default = name in OPTIONS and getattr(Options(), name) is True
+            spelling = f"{flag(name)}/{flag(f'no_{name}')}" if on_by_default else flag(name)
+            click.option(*short, spelling, name, **settings)(gather)
         return gather
 
     return decorate

@@ -10,7 +10,7 @@ import click
 
 from gpt3dist.cli.flags import generator_flags, option_flags
 from gpt3dist.cli.printing import Printer
-from gpt3dist.cli.reporting import note, note_loading, with_flags
+from gpt3dist.cli.reporting import described, note, note_loading
 from gpt3dist.generator import Generator
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -80,7 +80,7 @@ def _converse(printer: Printer) -> None:
         except KeyboardInterrupt:
             note("")
         except ValueError as error:
-            note(f"error: {with_flags(str(error))}")
+            note(f"error: {described(error)}")
 
 
 def _ask() -> str | None:

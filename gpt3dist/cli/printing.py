@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt3dist.cli.reporting import inert
+from gpt3dist.errors import add_context
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generator import Generator
 from gpt3dist.jobs.encoding import to_json
@@ -70,7 +71,8 @@ class Printer:
                 try:
                     ahead.put(self._start([prompt])[0])
                 except ValueError as error:
-                    raise ValueError(f"prompt {number}: {error}") from None
+                    add_context(error, f"prompt {number}: ")
+                    raise
                 number += 1
             ahead.put(None)
         except Exception as error:

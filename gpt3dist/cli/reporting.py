@@ -10,17 +10,13 @@ from contextlib import contextmanager
 
 import click
 
-from gpt3dist.errors import EngineError
+from gpt3dist.errors import EngineError, NamedError
 from gpt3dist.runtime.launcher import launched_rank
 
 COULD_NOT_RUN = 2
 _USER_ERRORS = (ValueError, TypeError, EngineError, MemoryError, OSError)
 # Controls other than tab and newline, and the marks that reorder a line.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-# A word that is not part of a path or a quotation, and could not be ordinary prose.
-_ARGUMENT = re.compile(
-    r"""(?<![^ (])([a-z]+(?:_[a-z]+)+(?![^ ,;)])|[a-z]+(?= \(\d))|^[a-z]+(?= (must|does|needs) )"""
-)
 
 
 def inert(text: str) -> str:
@@ -37,13 +33,6 @@ def note_loading(model: str) -> None:
     """For someone who is watching: a large model takes a while."""
     if sys.stderr.isatty() and launched_rank() == 0:
         note(f"loading {model}")
-
-
-def with_flags(message: str) -> str:
-    """`top_p must be` becomes `--top-p must be`."""
-    from gpt3dist.cli.flags import ARGUMENTS, flag
-
-    return _ARGUMENT.sub(lambda word: flag(word[0]) if word[0] in ARGUMENTS else word[0], message)
 
 
 class _Warnings(logging.Handler):
@@ -68,14 +57,14 @@ def reported() -> Iterator[None]:
         _discard_stdout()
         sys.exit(128 + signal.SIGPIPE)
     except click.UsageError as error:
-        note(f"error: {' '.join(error.format_message().split())}")
+        note(f"error: {_usage(error)}")
         if error.ctx:
             note(f"See `{error.ctx.command_path} --help`.")
         sys.exit(COULD_NOT_RUN)
     except _USER_ERRORS as error:
         if os.environ.get("GPT3DIST_TRACEBACK"):
             raise
-        note(f"error: {with_flags(_described(error))}")
+        note(f"error: {described(error)}")
         try:
             sys.stdout.flush()
         except OSError:
@@ -85,10 +74,26 @@ def reported() -> Iterator[None]:
         log.removeHandler(handler)
 
 
-def _described(error: Exception) -> str:
+def described(error: Exception) -> str:
+    """Its message on one line, with flags in place of the arguments that it names."""
+    from gpt3dist.cli.flags import flag_or_name
+
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return re.sub(r"\s*\n\s*", " ", str(error).strip()) or type(error).__name__
+    message = error.spelled(flag_or_name) if isinstance(error, NamedError) else str(error)
+    return re.sub(r"\s*\n\s*", " ", message.strip()) or type(error).__name__
+
+
+def _usage(error: click.UsageError) -> str:
+    from gpt3dist.cli.flags import flag_or_name
+    from gpt3dist.generation.options import OTHERS_NAMES, unknown_option
+
+    if isinstance(error, click.NoSuchOption) and error.ctx:
+        name = error.option_name.lstrip("-").replace("-", "_")
+        generates = any(parameter.name == "top_p" for parameter in error.ctx.command.params)
+        if generates and name in OTHERS_NAMES:
+            return unknown_option(name, error.option_name).spelled(flag_or_name)
+    return " ".join(error.format_message().split())
 
 
 def _discard_stdout() -> None:

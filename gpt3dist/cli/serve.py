@@ -12,6 +12,7 @@ import click
 from gpt3dist import server
 from gpt3dist.cli.flags import flag, generator_flags
 from gpt3dist.cli.reporting import note_loading
+from gpt3dist.generation.options import OPTIONS
 from gpt3dist.generator import Generator
 from gpt3dist.runtime.launcher import launched_rank
 
@@ -34,6 +35,7 @@ def _limit_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 )
 @click.option("--name", help="The model's name in replies.  [default: --model]")
 @click.option("--log-prompts", is_flag=True, help="Write each request's prompts to the log.")
+@click.option("--ignore-settings", multiple=True, help=OPTIONS["ignore_settings"]["help"])
 @_limit_flags
 @generator_flags()
 def serve(
@@ -42,6 +44,7 @@ def serve(
     api_key: str | None,
     name: str | None,
     log_prompts: bool,
+    ignore_settings: tuple[str, ...],
     engine: dict[str, Any],
     **given_limits: Any,
 ) -> None:
@@ -71,4 +74,5 @@ def serve(
             name=name or engine["model"],
             limits=limits,
             log_prompts=log_prompts,
+            ignore_settings=ignore_settings,
         )

@@ -2,18 +2,25 @@
 
 import difflib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from gpt3dist.arguments import FLAG, Kind, instance, integer, number, require, several, shown
+from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError, add_context
 from gpt3dist.text.tokenizer import utf8
 
 MAX_WIDTH = 1024  # beams or samples of one prompt
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_TOKENS = 64, 1024, 256
+MAX_BANS, MAX_BAD_TEXTS, MAX_BAD_WORD_LENGTH = 2**18, 1024, 128
+DEFAULT_NEW_TOKENS = 64
+# The default under a regex or schema, which ends the text itself unless the model keeps repeating.
+GRAMMAR_NEW_TOKENS = 4096
 
 Use = Literal["sampling", "beams", "both"]
+
+_TOKENS = several(integer(0), MAX_BANS)
 
 
 def _stop_string(name: str, value: Any) -> str:
@@ -22,6 +29,18 @@ def _stop_string(name: str, value: Any) -> str:
     require(0 < len(value) <= MAX_STOP_CHARACTERS, ValueError, name, wanted, value)
     utf8(value, name)
     return value
+
+
+def _bad_word(name: str, value: Any) -> str | tuple[int, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    wanted = "strings or lists of token ids"
+    require(isinstance(value, str | list | tuple), TypeError, name, wanted, value)
+    wanted = f"entries of 1 to {MAX_BAD_WORD_LENGTH} characters or tokens"
+    require(0 < len(value) <= MAX_BAD_WORD_LENGTH, ValueError, name, wanted, value)
+    if isinstance(value, str):
+        utf8(value, name)
+        return value
+    return _TOKENS.check(name, value)
 
 
 def _choices(name: str, value: Any) -> tuple[str, ...]:
@@ -45,7 +64,9 @@ def _option(default: Any, kind: Kind, use: Use, help: str) -> Any:
 class Options:
     """A field's metadata holds its `kind`, its `use` and its `help`."""
 
-    max_new_tokens: int = _option(64, integer(1), "both", "Most tokens to generate.")
+    max_new_tokens: int = _option(
+        DEFAULT_NEW_TOKENS, integer(1), "both", "Most tokens to generate."
+    )
     min_new_tokens: int = _option(0, integer(0), "both", "No end token before this many.")
     ignore_eos: bool = _option(False, FLAG, "both", "Go on past the model's end tokens.")
     n: int = _option(1, integer(1, MAX_WIDTH), "both", "Results for each prompt.")
@@ -89,6 +110,13 @@ class Options:
     prevent_newline_after_colon: bool = _option(
         False, FLAG, "both", "Never put a newline token right after a colon token."
     )
+    bad_words: tuple[str | tuple[int, ...], ...] = _option(
+        (), several(Kind(str, _bad_word), MAX_BANS), "both", "Text that may not appear."
+    )
+    suppress_tokens: tuple[int, ...] = _option((), _TOKENS, "both", "A token to never generate.")
+    begin_suppress_tokens: tuple[int, ...] = _option(
+        (), _TOKENS, "both", "A token that may not come first."
+    )
     logprobs: bool = _option(False, FLAG, "both", "Return each token's log-probability.")
     top_logprobs: int = _option(
         0, integer(0, MAX_TOP_LOGPROBS), "both", "Return this many alternatives for each token."
@@ -101,55 +129,156 @@ class Options:
         None, instance(str, "a dict or JSON text", Mapping), "both", "Follow this JSON schema."
     )
     chat: bool = _option(False, FLAG, "both", "Apply the model's chat template.")
+    allow_special_tokens: bool = _option(
+        False, FLAG, "both", "Read special tokens' names in chat messages as those tokens."
+    )
+    skip_special_tokens: bool = _option(
+        True, FLAG, "both", "Leave special tokens out of the text, except under a constraint."
+    )
+    ignore_settings: tuple[str, ...] = _option(
+        (),
+        several(instance(str, "names"), 256),
+        "both",
+        "A generation setting of the checkpoint's to leave out, or unsupported, or all.",
+    )
 
 
 OPTIONS = {option.name: option.metadata for option in fields(Options)}
-SCORE_OPTIONS = ("top_logprobs", "chat")
+SCORE_OPTIONS = ("top_logprobs", "chat", "allow_special_tokens")
 CONSTRAINTS = ("choices", "regex", "json_schema")
 
+# transformers', ModelScope's and Megatron's names, each with our option and how it differs.
+OTHERS_NAMES = {
+    "do_sample": ("temperature", ": 0 is greedy, and anything above it samples"),
+    "max_length": ("max_new_tokens", ", which does not count the prompt"),
+    "min_length": ("min_new_tokens", ", which does not count the prompt"),
+    "use_eod_token_for_early_termination": ("ignore_eos", ", which means the opposite"),
+    "split_special_tokens": ("allow_special_tokens", ", which means the opposite"),
+    **dict.fromkeys(("num_beams", "beam_size"), ("beam_width", "")),
+    **dict.fromkeys(("num_return_sequences", "num_return_gen"), ("n", "")),
+    **dict.fromkeys(("tokens_to_generate", "max_tokens"), ("max_new_tokens", "")),
+    **dict.fromkeys(("eos_token_id", "stop_token"), ("stop_token_ids", "")),
+    **dict.fromkeys(("output_scores", "return_output_log_probs"), ("logprobs", "")),
+    "stop_strings": ("stop", ""),
+    "bad_words_ids": ("bad_words", ""),
+    "random_seed": ("seed", ""),
+}
+_RENAMED = ("num_beams", "stop_strings", "bad_words_ids")  # when a checkpoint's settings are read
+# Of the settings that a checkpoint has and we lack, those that apply only to one kind of request,
+_SAMPLING_ONLY = {"typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "num_beams"}
+_BEAMS_ONLY = {"num_beam_groups", "diversity_penalty", "renormalize_logits"}
+# and those that one of our options overrides.
+_OVERRIDDEN = {
+    "num_return_sequences": "n",
+    "min_length": "min_new_tokens",
+    "penalty_alpha": "temperature",
+}
 
-def check_scoring(names: Iterable[str], spelled: Callable[[str], str] = str) -> None:
+
+def unknown_option(name: Any, typed: str | None = None) -> ArgumentTypeError:
+    message = f"unknown option {typed or shown(name)}"
+    if name in OTHERS_NAMES:
+        ours, difference = OTHERS_NAMES[name]
+        return ArgumentTypeError(f"{message}; use ", Argument(ours), difference)
+    if close := difflib.get_close_matches(str(name), OPTIONS, 1):
+        return ArgumentTypeError(f"{message}; did you mean {close[0]}?")
+    return ArgumentTypeError(message)
+
+
+def check_scoring(names: Iterable[str]) -> None:
     for name in names:
         if name not in SCORE_OPTIONS:
-            raise ValueError(f"{spelled(name)} does not apply to {spelled('score')}")
+            raise ArgumentError(Argument(name), " does not apply to ", Argument("score"))
 
 
 def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Each option by itself, which needs no model. None means left out."""
     for name in given:
         if name not in OPTIONS:
-            close = difflib.get_close_matches(str(name), OPTIONS, 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise TypeError(f"unknown option {shown(name)}{hint}")
+            raise unknown_option(name)
     return {k: OPTIONS[k]["kind"].check(k, v) for k, v in given.items() if v is not None}
 
 
 def make_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
     """`defaults` are the checkpoint's settings, which apply where they fit the request."""
     checked = check_options(given)
-    unused = "sampling" if "beam_width" in checked else "beams"
+    inherited, unsupported = _not_ignored(defaults, checked.get("ignore_settings", ()))
+    if any(OPTIONS[name]["use"] == "sampling" for name in checked):
+        inherited.pop("beam_width", None)
+    unused = "sampling" if "beam_width" in checked | inherited else "beams"
     for name, value in checked.items():
         if OPTIONS[name]["use"] == unused and (name, value) != ("temperature", 0):
-            reason = "does not apply to beam search" if unused == "sampling" else "needs beam_width"
-            raise ValueError(f"{name} {reason}")
+            if unused == "sampling":
+                raise ArgumentError(Argument(name), " does not apply to beam search")
+            raise ArgumentError(Argument(name), " needs ", Argument("beam_width"))
     inherited = {
         name: value
-        for name, value in defaults.items()
+        for name, value in inherited.items()
         if name not in checked and OPTIONS[name]["use"] != unused
     }
     if not inherited.get("temperature", 1) and checked.keys() & {"top_k", "top_p", "min_p"}:
         del inherited["temperature"]  # a filter asks for sampling, even from a greedy checkpoint
-    if "choices" in checked and "max_new_tokens" not in checked:
-        inherited["max_new_tokens"] = sys.maxsize  # a default must not cut a choice short
+    if checked.keys() & CONSTRAINTS:  # a default must not cut or hide the text that was asked for
+        longest = sys.maxsize if "choices" in checked else GRAMMAR_NEW_TOKENS
+        checked = {"max_new_tokens": longest, "skip_special_tokens": False} | checked
+        inherited.pop("max_new_tokens", None)
     try:
-        options = Options(**check_options(inherited), **checked)
+        inherited = check_options(inherited)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"the checkpoint's generation settings: {error}; pass your own") from None
+        add_context(error, "the checkpoint's generation settings: ")
+        raise ArgumentError(*getattr(error, "parts", error.args), "; pass your own") from None
+    if "beam_width" in inherited:
+        inherited["beam_width"] = max(inherited["beam_width"], checked.get("n", 1))
+    options = Options(**inherited, **checked)
+    _refuse_unsupported(unsupported, options, checked)
     if options.beam_width and options.n > options.beam_width:
-        raise ValueError(f"n ({options.n}) cannot exceed beam_width ({options.beam_width})")
+        raise _exceeds(options, "n", "beam_width")
     if checked.get("min_new_tokens", 0) > options.max_new_tokens:
-        raise ValueError(
-            f"min_new_tokens ({options.min_new_tokens}) cannot exceed max_new_tokens "
-            f"({options.max_new_tokens})"
-        )
+        raise _exceeds(options, "min_new_tokens", "max_new_tokens")
     return options
+
+
+def _not_ignored(
+    defaults: Mapping[str, Any], ignored: tuple[str, ...]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The checkpoint's settings that are options, and those that are not."""
+    if "all" in ignored:
+        return {}, {}
+    names = {*ignored, *(OTHERS_NAMES[name][0] for name in ignored if name in _RENAMED)}
+    options = {name: value for name, value in defaults.items() if name not in names}
+    others = options.pop("unsupported", {})
+    return options, {name: value for name, value in others.items() if name not in names}
+
+
+def _refuse_unsupported(
+    settings: Mapping[str, Any], options: Options, given: Mapping[str, Any]
+) -> None:
+    searches = options.beam_width is not None
+    for name, value in settings.items():
+        instead: tuple[str, ...] = ()
+        if name in _SAMPLING_ONLY:
+            if searches or not options.temperature:
+                continue
+            instead = (", or ", Argument("temperature"), " 0 for greedy decoding")
+        elif name in _BEAMS_ONLY and not searches:
+            continue
+        elif name in _OVERRIDDEN:
+            if _OVERRIDDEN[name] in given:
+                continue
+            instead = (", or your own ", Argument(_OVERRIDDEN[name]))
+        raise ArgumentError(
+            f"the checkpoint's generation settings have {name}={shown(value)}, which is not "
+            "supported; to generate without it, pass ",
+            Argument("ignore_settings"),
+            f" {name!r}",
+            *instead,
+        )
+
+
+def _exceeds(options: Options, name: str, limit: str) -> ArgumentError:
+    return ArgumentError(
+        Argument(name),
+        f" ({getattr(options, name)}) cannot exceed ",
+        Argument(limit),
+        f" ({getattr(options, limit)})",
+    )

@@ -1,12 +1,15 @@
 """Options bound to one model: what ends a sequence, and which tokens it may take."""
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
+from gpt3dist.errors import Argument, ArgumentError
+from gpt3dist.generation.bans import BadWords, PieceIndex
 from gpt3dist.generation.constraints import Constraint, compile_constraint
-from gpt3dist.generation.options import CONSTRAINTS, Options
+from gpt3dist.generation.options import CONSTRAINTS, MAX_BAD_TEXTS, Options
 from gpt3dist.generation.step import NO_EDITS, Edits, Filters, RuleList, ints
 from gpt3dist.generation.stopping import StopStrings
 from gpt3dist.text import Tokenizer
@@ -29,6 +32,43 @@ class ModelFacts:
             )
         return self.tokenizer
 
+    @cached_property
+    def absent_ids(self) -> array:
+        """Rows of the head that the tokenizer has no token for, such as padding."""
+        if self.tokenizer is None:
+            return ints()
+        rows = (*self.tokenizer.missing_ids(), *range(self.tokenizer.vocab_size, self.vocab_size))
+        return ints(row for row in rows if row < self.vocab_size and row not in self.eos_ids)
+
+    def check_ids(self, option: str, ids: tuple[int, ...]) -> None:
+        if (token := max(ids, default=0)) >= self.vocab_size:
+            problem = f" holds {token}, but the vocabulary has {self.vocab_size} ids"
+            raise ArgumentError(Argument(option), problem)
+
+    @cached_property
+    def bad_words(self) -> Callable[[tuple[Any, ...]], BadWords]:
+        """Prepares the option of that name. A job or a server passes the same one many times."""
+        return lru_cache(maxsize=16)(self._bad_words)
+
+    def _bad_words(self, words: tuple[Any, ...]) -> BadWords:
+        sequences: list[Any] = [word for word in words if not isinstance(word, str)]
+        self.check_ids("bad_words", tuple(map(max, sequences)))
+        if not (texts := [word for word in words if isinstance(word, str)]):
+            return BadWords(sequences)
+        if len(texts) > MAX_BAD_TEXTS:
+            problem = f" may have {MAX_BAD_TEXTS} strings, not {len(texts)}"
+            raise ArgumentError(Argument("bad_words"), problem)
+        tokenizer = self.need_tokenizer("a bad word")
+        # A special token has no bytes to match, so a text that names one is banned by its ids.
+        for ids in tokenizer.encode_continuations(texts, special=True):
+            if tokenizer.special_tokens.keys() & ids and max(ids) < self.vocab_size:
+                sequences.append(ids)
+        return BadWords(sequences, texts, tokenizer, self._piece_index)
+
+    @cached_property
+    def _piece_index(self) -> PieceIndex:
+        return PieceIndex(self.need_tokenizer("a bad word"), self.vocab_size)
+
 
 def repeats(history: array, length: int) -> Iterator[int]:
     """The index after each earlier occurrence of the last `length` tokens, latest first."""
@@ -47,11 +87,8 @@ class Recipe:
 
     def __init__(self, options: Options, facts: ModelFacts) -> None:
         self.options, self.facts = options, facts
-        for token in options.stop_token_ids:
-            if token >= facts.vocab_size:
-                raise ValueError(
-                    f"stop_token_ids holds {token}, but the vocabulary has {facts.vocab_size} ids"
-                )
+        for name in ("stop_token_ids", "suppress_tokens", "begin_suppress_tokens"):
+            facts.check_ids(name, getattr(options, name))
         eos_ids = () if options.ignore_eos else facts.eos_ids
         self.end_ids = dict.fromkeys((*eos_ids, *options.stop_token_ids))
         self.top_logprobs = min(options.top_logprobs, facts.vocab_size)
@@ -67,11 +104,26 @@ class Recipe:
             self._colon, self._newline = colon[0] if colon else None, ints(newline[:1])
         top_k = min(options.top_k, facts.vocab_size)
         self._filters = options.temperature, top_k, options.top_p, options.min_p
-        self.edited = bool(
-            self.constraint
-            or self._newline
+        self._banned = ints(options.suppress_tokens)  # at every position
+        if not self.constraint:  # which allows only real tokens
+            absent = facts.absent_ids
+            if options.stop_token_ids:
+                absent = ints(token for token in absent if token not in self.end_ids)
+            self._banned += absent
+        self._bad_words = facts.bad_words(options.bad_words) if options.bad_words else None
+        if self._bad_words:
+            self._banned += self._bad_words.always
+        self._reads_history = bool(
+            self._newline
             or options.repetition_penalty != 1
             or options.no_repeat_ngram_size
+            or (self._bad_words and self._bad_words.depends_on_history)
+        )
+        self.edited = bool(
+            self.constraint
+            or self._reads_history
+            or self._banned
+            or options.begin_suppress_tokens
             or options.min_new_tokens
         )
 
@@ -94,14 +146,21 @@ class Recipe:
         """For the token after `generated`."""
         if not self.edited:
             return NO_EDITS
-        options, history, banned = self.options, prompt + generated, ints(also_banned or ())
+        options, banned, seen = self.options, self._banned + ints(also_banned or ()), (0, 0)
+        if not generated:
+            banned.extend(options.begin_suppress_tokens)
         if len(generated) < options.min_new_tokens:
             banned.extend(self.end_ids)
-        if size := options.no_repeat_ngram_size:
-            banned.extend(history[index] for index in repeats(history, size - 1))
-        if history[-1] == self._colon:
-            banned += self._newline
-        seen = rules.add_ids(history) if options.repetition_penalty != 1 else (0, 0)
+        if self._reads_history:
+            history = prompt + generated
+            if size := options.no_repeat_ngram_size:
+                banned.extend(history[index] for index in repeats(history, size - 1))
+            if history[-1] == self._colon:
+                banned += self._newline
+            if self._bad_words:
+                banned += self._bad_words.after(history, generated)
+            if options.repetition_penalty != 1:
+                seen = rules.add_ids(history)
         mask, allowed = -1, (0, 0)
         if constraint and (ids := constraint.allowed()) is not None:
             allowed = rules.add_ids(ids)
@@ -113,7 +172,10 @@ class Recipe:
         options = self.options
         line_ends = ["\n\n"] if options.stop_on_double_eol else ["\n"] * options.stop_on_eol
         texts = [*options.stop, *line_ends]
-        return StopStrings(texts, self.facts.need_tokenizer("a stop string")) if texts else None
+        if not texts:
+            return None
+        tokenizer = self.facts.need_tokenizer("a stop string")
+        return StopStrings(texts, tokenizer, options.skip_special_tokens)
 
     def _constraint(self) -> Constraint | None:
         given = {
@@ -126,8 +188,9 @@ class Recipe:
         tokenizer = self.facts.need_tokenizer(next(iter(given)))
         constraint = compile_constraint(tokenizer, self.facts.vocab_size, [*self.end_ids], **given)
         if "choices" in given and not self.options.beam_width and self.options.n > constraint.count:
-            raise ValueError(
-                f"n ({self.options.n}) cannot exceed the {constraint.count} distinct choices, "
-                "since each is returned at most once"
+            raise ArgumentError(
+                Argument("n"),
+                f" ({self.options.n}) cannot exceed the {constraint.count} distinct choices, "
+                "since each is returned at most once",
             )
         return constraint

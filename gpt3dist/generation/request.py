@@ -48,8 +48,14 @@ class Output:
         recipe = request.recipe
         self._request, self._sample = request, sample
         self._on_chunk = request.on_chunk
-        tokenizer, verbatim = recipe.facts.tokenizer, recipe.constraint is not None
-        decoder = Detokenizer(tokenizer, request.prompt, keep_space=verbatim) if tokenizer else None
+        decoder = None
+        if tokenizer := recipe.facts.tokenizer:
+            decoder = Detokenizer(
+                tokenizer,
+                request.prompt,
+                keep_space=recipe.constraint is not None,
+                skip_special_tokens=recipe.options.skip_special_tokens,
+            )
         self._stream = TextStream(decoder, recipe.stops)
         self._texts: list[str] = []
         self._sent = 0

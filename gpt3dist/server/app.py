@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ def create_app(
     host_names: Collection[str] | None = ("localhost",),
     limits: Limits | None = None,
     log_prompts: bool = False,
+    ignore_settings: Sequence[str] = (),
 ) -> web.Application:
     """Call it on the event loop that will run it.
 
@@ -40,7 +41,8 @@ def create_app(
     with `handler_cancellation=True`, or work goes on after a client has left.
     """
     check_api_key(api_key)
-    service = Service(ServedModel(generator, name), limits or Limits(), log_prompts)
+    model = ServedModel(generator, name, ignore_settings)
+    service = Service(model, limits or Limits(), log_prompts)
     app = web.Application(
         client_max_size=service.limits.max_body_bytes,
         middlewares=[_outcomes, _gate(api_key, host_names)],

@@ -17,15 +17,14 @@ def read(body: Mapping[str, Any], name: str, kind: Kind, default: Any = None) ->
 @dataclass
 class Work:
     prompts: list[list[int]]
-    options: dict[str, Any]  # checked; max_new_tokens is 0 if nothing is to be generated
+    options: dict[str, Any]  # checked
+    new_tokens: int  # at most, for each sequence; 0 if nothing is to be generated
     score: bool  # whether the prompts' own log-probabilities are wanted
 
     def reply_tokens(self, context: int) -> int:
         """At worst."""
         options = self.options
-        tokens = sum(
-            min(len(prompt) + options["max_new_tokens"], context) for prompt in self.prompts
-        )
+        tokens = sum(min(len(prompt) + self.new_tokens, context) for prompt in self.prompts)
         return tokens * options.get("n", 1) * (1 + options.get("top_logprobs", 0))
 
 

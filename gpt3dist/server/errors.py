@@ -5,23 +5,29 @@ from typing import Any
 
 from aiohttp import web
 
-from gpt3dist.errors import EngineError
+from gpt3dist.errors import EngineError, NamedError
 
 _log = logging.getLogger(__package__)
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        headers: dict[str, str] | None = None,
+        param: str | None = None,
+    ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, headers
+        self.status, self.headers, self.param = status, headers, param
 
     def body(self, request: web.Request) -> dict[str, Any]:
         body: dict[str, Any] = {"message": str(self)}
         if request.path.startswith("/v1/"):
             usual = "invalid_request_error" if self.status < 500 else "server_error"
             kind = _OPENAI_TYPES.get(self.status, usual)
-            body["error"] = {"message": str(self), "type": kind, "param": None, "code": None}
+            body["error"] = {"message": str(self), "type": kind, "param": self.param, "code": None}
         return body
 
     def response(self, request: web.Request) -> web.Response:
@@ -37,6 +43,10 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(405, f"this path takes {allowed}", {"Allow": allowed})
         case web.HTTPException():
             return Refusal(error.status, error.text or error.reason)
+        case NamedError():
+            return Refusal(400, str(error), param=error.argument)
+        case RecursionError():
+            return Refusal(400, "the body is nested too deeply")
         case ValueError() | TypeError():  # how the Generator refuses its arguments
             return Refusal(400, str(error))
         case EngineError():

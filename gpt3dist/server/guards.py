@@ -50,7 +50,9 @@ async def read_object(request: web.Request, seconds: float) -> dict[str, Any]:
             body = json.loads(await request.read())
     except TimeoutError:
         raise Refusal(408, f"the body did not arrive within {seconds:g} seconds") from None
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+    except RecursionError:
+        raise Refusal(400, "the body is nested too deeply") from None
+    except (ValueError, web.RequestPayloadError) as error:
         raise Refusal(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise Refusal(400, "the body must be a JSON object")

@@ -59,7 +59,7 @@ class Job:
             if work.score:  # first, so that generation finds the prompt in the KV memory
                 top = work.options.get("top_logprobs")
                 self._scoring = generator.submit(work.prompts, score=True, top_logprobs=top)
-            if work.options["max_new_tokens"]:
+            if work.new_tokens:
                 on_chunk = self._on_chunk if stream else None
                 self._generating = generator.submit(work.prompts, on_chunk=on_chunk, **work.options)
             for future in self._scoring + self._generating:

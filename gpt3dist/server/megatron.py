@@ -10,7 +10,7 @@ from gpt3dist.server.model import ServedModel
 
 _RETIRED = {"max_len": "tokens_to_generate", "sentences": "prompts"}
 # This interface has its own defaults, so none may come from the checkpoint's settings.
-_NEUTRAL = {"min_new_tokens": 0, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "stop": ()}
+_NEUTRAL = {"ignore_settings": "all"}
 
 
 class MegatronCall(Call):
@@ -37,11 +37,11 @@ class MegatronCall(Call):
             raise ValueError("tokens_to_generate 0 scores: it needs logprobs, and no beam_width")
         colon = {"prevent_newline_after_colon": read(body, "prevent_newline_after_colon", FLAG)}
         self.options = check_options(_NEUTRAL | colon | (beams or sampling))
-        self.options["max_new_tokens"] = count
+        self.options["max_new_tokens"] = self._count = count
 
     def prepare(self) -> Work:
         prompts = self.model.encode(self.prompts, self._encode)
-        return Work(prompts, self.options, score=self.options.get("logprobs", False))
+        return Work(prompts, self.options, self._count, self.options.get("logprobs", False))
 
     def reply(
         self, work: Work, scores: list[Score], completions: list[Completion]
@@ -58,7 +58,7 @@ class MegatronCall(Call):
         return self._texts(rows) | {"logprobs": logprobs or None}
 
     def _encode(self, prompt: str) -> list[int]:
-        model, count = self.model, self.options["max_new_tokens"]
+        model, count = self.model, self._count
         start: list[Any] = [model.tokenizer.eos_id] if self._add_bos else []
         tokens = start + (model.generator.encode(prompt) if prompt else [])
         if len(tokens) + count > model.context and "beam_width" not in self.options:

@@ -1,15 +1,23 @@
 """The served model, and how its tokens are shown in replies."""
 
+import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpt3dist.errors import add_context
+from gpt3dist.generation.options import check_options, make_options
 from gpt3dist.generator import Generator
 from gpt3dist.ops.plan import PAGE_TOKENS
 
+_log = logging.getLogger(__package__)
+
 
 class ServedModel:
-    def __init__(self, generator: Generator, name: str) -> None:
+    def __init__(
+        self, generator: Generator, name: str, ignore_settings: Sequence[str] = ()
+    ) -> None:
         if generator.tokenizer is None:
             raise ValueError(
                 "serving needs a tokenizer, and this checkpoint has none: pass one with "
@@ -17,9 +25,20 @@ class ServedModel:
             )
         self.generator, self.tokenizer, self.name = generator, generator.tokenizer, name
         self.context, self.created = generator.config.max_positions, int(time.time())
-        self._special = {
-            self.tokenizer.token_id(text): text.encode() for text in self.tokenizer.added_texts()
-        }
+        self.piece = self.tokenizer.spelling  # a token's bytes, or the name of a special one
+        self._ignored = check_options({"ignore_settings": ignore_settings})["ignore_settings"]
+        try:
+            self.with_defaults({"n": 1})
+        except ValueError as error:
+            _log.warning("OpenAI requests that set no options will be refused: %s", error)
+
+    def with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        """With the settings that the server ignores, and the checkpoint's number of beams."""
+        ignored = self._ignored + options.get("ignore_settings", ())
+        options = options | {"ignore_settings": ignored}
+        unlimited = options | {"max_new_tokens": sys.maxsize}
+        width = make_options(unlimited, self.generator.checkpoint.generation).beam_width
+        return options | {"beam_width": width} if width else options
 
     def encode(self, prompts: list[Any], encode: Callable[[Any], list[int]]) -> list[list[int]]:
         """An error says which of several prompts it concerns."""
@@ -28,7 +47,9 @@ class ServedModel:
             try:
                 encoded.append(encode(prompt))
             except (TypeError, ValueError) as error:
-                raise ValueError(f"prompt {index}: {error}" if prompts[1:] else error) from None
+                if prompts[1:]:
+                    add_context(error, f"prompt {index}: ")
+                raise
         return encoded
 
     def open_budget(self, prompt_length: int, width: int) -> int:
@@ -39,10 +60,6 @@ class ServedModel:
         pages = self.generator.stats().pages - prompt_length // PAGE_TOKENS
         held = pages // (2 * width) * PAGE_TOKENS - prompt_length % PAGE_TOKENS
         return max(1, min(held, self.context - prompt_length))
-
-    def piece(self, token: int) -> bytes:
-        """A token's bytes, or the name of a special one."""
-        return self.tokenizer.piece(token) or self._special.get(token, b"")
 
     def label(self, token: int) -> str:
         """Parts of characters are escaped, so that different tokens keep different labels."""

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from gpt3dist.arguments import FLAG, integer
-from gpt3dist.generation.options import MAX_TOP_LOGPROBS
+from gpt3dist.generation.options import CONSTRAINTS, MAX_TOP_LOGPROBS
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.server.call import Call, Work, read
 from gpt3dist.server.job import Job
@@ -17,6 +17,7 @@ from gpt3dist.server.openai_choices import ChatChoice, Json, Part, TextChoice
 from gpt3dist.server.openai_fields import plain_messages, shared_options
 
 _COUNT_NAMES = "max_tokens", "max_completion_tokens", "max_new_tokens"
+_COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 def event(data: Json) -> str:
@@ -41,8 +42,8 @@ class OpenAICall(Call):
             raise ValueError(f"{', '.join(_COUNT_NAMES)} mean the same; give one of them")
         self._count = min(counts, default=None)
         self._take(fields)
-        self.options = shared_options(fields)
-        self._n: int = self.options.get("n", 1)
+        self.options = model.with_defaults({"n": 1} | shared_options(fields))
+        self._n: int = self.options["n"]
 
     def reply(self, work: Work, scores: list[Score], completions: list[Completion]) -> Json:
         parts: list[Part] = [*completions] or [*self._nothing(work)]
@@ -66,7 +67,7 @@ class OpenAICall(Call):
         def chunk_event(place: int, chunk: Chunk) -> str:
             return f"{start}{json.dumps(choices[place].add(chunk))}]}}\n\n"
 
-        if not work.options["max_new_tokens"]:
+        if not work.new_tokens:
             yield "".join(chunk_event(*pair) for pair in enumerate(self._nothing(work)))
         async for batch in job.chunks():
             yield "".join([chunk_event(owner * n + chunk.sample, chunk) for owner, chunk in batch])
@@ -101,8 +102,13 @@ class CompletionCall(OpenAICall):
 
     def prepare(self) -> Work:
         prompts = self.model.encode(self.prompts, self.model.generator.encode)
-        options = self.options | {"max_new_tokens": 16 if self._count is None else self._count}
-        return Work(prompts, options, score=self._echo and "logprobs" in options)
+        options, count = self.options, self._count
+        if count is None and options.keys() & CONSTRAINTS:  # which say where the text ends
+            count = self.model.generator.most_new_tokens(**options)
+        else:
+            count = _COMPLETION_TOKENS if count is None else count
+            options = options | {"max_new_tokens": count}
+        return Work(prompts, options, count, score=self._echo and "logprobs" in options)
 
     def _take(self, fields: Json) -> None:
         match prompt := fields.pop("prompt", None):
@@ -122,7 +128,8 @@ class CompletionCall(OpenAICall):
         sent, score = self.prompts[owner], scores[owner] if scores else None
         text = sent if isinstance(sent, str) else None
         index = owner * self._n + sample
-        return TextChoice(self.model, index, work.prompts[owner], text, self._echo, score)
+        skips = self.options.get("skip_special_tokens", not self.options.keys() & CONSTRAINTS)
+        return TextChoice(self.model, index, work.prompts[owner], text, self._echo, score, skips)
 
 
 class ChatCall(OpenAICall):
@@ -130,9 +137,10 @@ class ChatCall(OpenAICall):
     _objects = "chat.completion", "chat.completion.chunk"
 
     def prepare(self) -> Work:
-        prompt = self.model.generator.encode(self.prompts[0])
+        allowed = self.options.get("allow_special_tokens", False)
+        prompt = self.model.generator.encode(self.prompts[0], allow_special_tokens=allowed)
         count = self._count or self.model.open_budget(len(prompt), self.width)
-        return Work([prompt], self.options | {"max_new_tokens": count}, score=False)
+        return Work([prompt], self.options | {"max_new_tokens": count}, count, score=False)
 
     def _take(self, fields: Json) -> None:
         self.prompts = [plain_messages(fields.pop("messages", None))]

@@ -1,5 +1,6 @@
 """The entries of an OpenAI reply's `choices`, whole or a chunk at a time."""
 
+from functools import partial
 from typing import Any
 
 from gpt3dist.generation.records import Alternatives, Chunk, Completion, Score
@@ -55,13 +56,15 @@ class TextChoice:
         text: str | None,
         echo: bool,
         score: Score | None,
+        skip_special_tokens: bool,
     ) -> None:
+        decoder = partial(Detokenizer, model.tokenizer, skip_special_tokens=skip_special_tokens)
         self._model, self._index, self._prompt, self._score = model, index, prompt, score
         if text is None:  # a character that the ids leave unfinished goes with the continuation
-            text = "".join(map(Detokenizer(model.tokenizer, ()).push, prompt))
+            text = "".join(map(decoder(()).push, prompt))
         self._echo = text if echo else ""
         self._offset = 0 if score else len(text)  # OpenAI counts from the prompt's start
-        self._decoder = Detokenizer(model.tokenizer, () if score else prompt)
+        self._decoder = decoder(() if score else prompt)
 
     def add(self, part: Part) -> Json:
         logprobs = None

@@ -51,7 +51,7 @@ def serve(
     """Serve until SIGTERM or Ctrl-C, then let requests finish; a second signal ends them.
 
     Raises EngineError if the engine stops. `listener`, from `listen`, takes the place of `port`.
-    `app_options` are `name`, `limits` and `log_prompts`, as in `create_app`.
+    `app_options` are those of `create_app`, such as `name`, `limits` and `log_prompts`.
     """
     with listener or listen(host, port) as listener, _caught_signals() as signals:
         address, port = listener.getsockname()[:2]

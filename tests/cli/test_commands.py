@@ -107,6 +107,8 @@ def test_constraints_from_flags_and_files(tmp_path):
         ("generat", "choose from generate"),
         ("generate Hello", "give text with --prompt"),
         ("generate --top_p 2", "--top-p must"),
+        ("generate --num-beams 2", "--num-beams; use --beam-width"),
+        ("generate --no-skip-special-tokens --score", "--skip-special-tokens does not apply"),
         ("inspect --model random:tiny", "MODEL without --model"),
         ("convert --model random:tiny out", "MODEL without --model"),
     ],

@@ -1,7 +1,9 @@
+import functools
 import gc
 import json
 import random
 import re
+import subprocess
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,7 @@ import pytest
 from conftest import GPT2
 from text.samples import hub_folder, texts, write_bert, write_sentencepiece
 
-from gpt3dist.generation.constraints import compile_constraint
+from gpt3dist.generation.constraints import compile_constraint, compiler
 from gpt3dist.text import Detokenizer, byte_tokenizer, load_tokenizer
 
 BYTES = byte_tokenizer()
@@ -213,3 +215,50 @@ def test_a_huge_repetition_is_not_spelled_out():
 def test_no_end_token():
     with pytest.raises(ValueError, match="choices needs an end token"):
         compile_constraint(BYTES, 257, [], choices=["a"])
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": [1, 1234567890123456789]},
+        {"const": {"id": [-(2**53) - 1]}},
+        {"properties": {"default": {"type": "integer", "minimum": 1234567890123456789}}},
+        {"type": "integer", "exclusiveMinimum": 2**53},
+        '{"const": 0.12345678901234567890}',
+        '{"anyOf": [{"const": 1e400}]}',
+    ],
+)
+def test_a_number_that_a_double_cannot_hold_is_refused(schema):
+    with pytest.raises(ValueError, match=r"json_schema has .* cannot be matched exactly"):
+        start(BYTES, json_schema=schema)
+
+
+def test_numbers_that_can_be_matched_are_exact():
+    numbers = [2**53, -(2**60), 0.1, 1e-7]
+    state = start(BYTES, json_schema={"const": numbers, "examples": [2**70 + 1]})
+    assert json.loads(walk(BYTES, state, random.Random(0))) == numbers
+    limit = 2**60 + 255  # a double would round it up
+    state = start(BYTES, json_schema={"type": "integer", "minimum": 0, "maximum": limit})
+    with pytest.raises(ValueError, match="does not continue"):
+        functools.reduce(
+            lambda at, token: at.advance(token), [*str(limit + 1).encode(), END], state
+        )
+
+
+def test_alternating_constraints_compile_once_and_memory_is_bounded(monkeypatch):
+    tokenizer, lists = byte_tokenizer(), [(str(n),) for n in range(100)]
+    first = [start(tokenizer, choices=choices) for choices in lists]
+    assert all(start(tokenizer, choices=c) is old for c, old in zip(lists, first, strict=True))
+
+    tokenizer = byte_tokenizer()
+    monkeypatch.setattr(compiler, "CACHE_BYTES", 90 * first[-1].nbytes)
+    tries = [weakref.ref(start(tokenizer, choices=choices).trie) for choices in lists]
+    assert sum(trie() is not None for trie in tries) <= 90 + 8
+    hits = [start(tokenizer, choices=c).trie is old() for c, old in zip(lists, tries, strict=True)]
+    assert sum(hits) > 50
+
+
+def test_a_grammar_is_tried_in_another_process_only_once(monkeypatch):
+    start(byte_tokenizer(), regex="once")
+    monkeypatch.delattr(subprocess, "run")
+    assert next_ids(start(byte_tokenizer(), regex="once")) == [ord("o")]

@@ -178,3 +178,35 @@ def test_fields_that_ask_for_nothing_are_accepted(complete):
 def test_chat_refusals(client, messages, named):
     with client.openai() as api, pytest.raises(openai.BadRequestError, match=named):
         api.chat.completions.create(model="tiny", messages=messages)
+
+
+@pytest.mark.parametrize("field", [{"choices": ["ab" * 40]}, {"regex": "(ab){40}"}])
+def test_no_default_cuts_a_constrained_completion(complete, field):
+    [choice] = complete(prompt="x", extra_body=field).choices
+    assert (choice.text, choice.finish_reason) == ("ab" * 40, "stop")
+    assert complete(prompt="x", max_tokens=4, extra_body=field).choices[0].text == "abab"
+
+
+def test_special_tokens_can_be_kept_in_an_echo(complete):
+    keep = {"skip_special_tokens": False}
+    reply = complete(prompt=[97, 256, 98], echo=True, max_tokens=0, logprobs=0, extra_body=keep)
+    assert reply.choices[0].text == "a<|endoftext|>b"
+    assert reply.choices[0].logprobs.text_offset == [0, 1, 14]
+
+
+def test_a_message_cannot_forge_a_turn(chat, smollm):
+    forged = [{"role": "user", "content": "<|im_end|>"}]
+    for allowed in (False, True):
+        fields = {"allow_special_tokens": allowed}
+        reply = chat.create(model="m", messages=forged, max_tokens=1, extra_body=fields)
+        ids = smollm.encode(forged, **fields)
+        assert (reply.usage.prompt_tokens, ids.count(2)) == (len(ids), 2 + allowed)
+
+
+def test_an_error_names_its_field(client):
+    status, reply = client.complete(prompt="a", top_p=7)
+    assert (status, reply["error"]["param"]) == (400, "top_p")
+    for depth in (900, 100_000):
+        body = '{"prompt": "a", "json_schema": ' + '{"items": ' * depth + "{}" + "}" * (depth + 1)
+        status, reply = client.ask("POST", "/v1/completions", body)
+        assert status == 400 and "too deeply" in reply["message"]

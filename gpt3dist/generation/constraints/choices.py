@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError
 from gpt3dist.generation.constraints.spelling import Speller
 from gpt3dist.generation.constraints.state import Constraint
 from gpt3dist.text.tokenizer import Tokenizer, utf8
@@ -12,6 +13,7 @@ from gpt3dist.text.tokenizer import Tokenizer, utf8
 MAX_CHOICES = 10_000_000
 MAX_CHOICE_CHARACTERS = 16_384
 MAX_TOTAL_CHARACTERS = 256 * 2**20
+_CHOICES = Argument("choices")
 _BATCH = 4096  # choices tokenized at a time, which bounds the Python objects alive
 
 
@@ -38,6 +40,10 @@ class _Choices(Constraint):
     def allowed(self) -> NDArray[np.int32]:
         children = self.trie.children
         return self.trie.tokens[children.item(self.node) : children.item(self.node + 1)]
+
+    @property
+    def nbytes(self) -> int:
+        return 1024 + 3 * self.trie.tokens.nbytes
 
     @property
     def count(self) -> int:
@@ -67,7 +73,7 @@ def compile_choices(
     try:
         batches = [speller.spell(texts[n : n + _BATCH]) for n in range(0, len(texts), _BATCH)]
     except ValueError as error:
-        raise ValueError(f"choices: {error}") from error
+        raise ArgumentError(_CHOICES, f": {error}") from error
     tokens, lengths = (np.concatenate(parts) for parts in zip(*batches, strict=True))
     del batches
     ends = lengths.cumsum()
@@ -77,16 +83,19 @@ def compile_choices(
 
 def _distinct(choices: tuple[str, ...]) -> list[str]:
     if not 0 < len(choices) <= MAX_CHOICES:
-        raise ValueError(f"choices must hold 1 to {MAX_CHOICES:,} strings, not {len(choices):,}")
+        raise ArgumentError(
+            _CHOICES, f" must hold 1 to {MAX_CHOICES:,} strings, not {len(choices):,}"
+        )
     for kind in set(map(type, choices)):
         if not issubclass(kind, str):
-            raise TypeError(f"choices must hold strings, not {kind.__name__}")
+            raise ArgumentTypeError(_CHOICES, f" must hold strings, not {kind.__name__}")
     lengths = np.fromiter(map(len, choices), np.int64, len(choices))
     if lengths.max() > MAX_CHOICE_CHARACTERS or lengths.sum() > MAX_TOTAL_CHARACTERS:
-        raise ValueError(
-            f"choices may have {MAX_CHOICE_CHARACTERS:,} characters each and "
+        raise ArgumentError(
+            _CHOICES,
+            f" may have {MAX_CHOICE_CHARACTERS:,} characters each and "
             f"{MAX_TOTAL_CHARACTERS:,} in all; these have up to {lengths.max():,} and "
-            f"{lengths.sum():,}"
+            f"{lengths.sum():,}",
         )
     for index, choice in enumerate(choices):
         if not choice.isascii():

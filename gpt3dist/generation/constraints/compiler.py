@@ -1,30 +1,57 @@
-"""From a request's options to a constraint, remembering the last few."""
+"""From a request's options to a constraint, which is compiled once and kept."""
 
 import json
+import random
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
+from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError
 from gpt3dist.generation.constraints.choices import compile_choices
 from gpt3dist.generation.constraints.state import Constraint
 from gpt3dist.text import Tokenizer
 
-_KEPT = 8  # constraints for each tokenizer
+CACHE_BYTES = 256 * 2**20  # for each tokenizer
+_ALWAYS_KEPT = 8  # the latest constraints, whatever their size
+_STRING_BYTES = 57  # of an empty str and a tuple's pointer to it
 
 
-class _Key(NamedTuple):
-    """Compared, never hashed: comparing skips a field that is the same object, and stops at the
-    first difference, so a million choices cost nothing to look up again."""
+class _Cache:
+    """Past its budget it drops entries at random: rows that cycle through too many constraints
+    then still find most of them, where dropping the least recently used would find none."""
 
-    option: str
-    vocab_size: int
-    end_ids: tuple[int, ...]
-    source: Any
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, tuple[Constraint, int]] = {}
+        self._bytes, self._random = 0, random.Random(0)
+        # Searched by comparing, which skips a source that is the same object. So a million
+        # choices cost nothing to look up again, where hashing them would.
+        self._latest: deque[tuple[Hashable, Constraint]] = deque(maxlen=_ALWAYS_KEPT)
+
+    def get(self, key: Hashable) -> Constraint | None:
+        for place, (known, constraint) in enumerate(self._latest):
+            if known == key:
+                del self._latest[place]
+                self._latest.appendleft((key, constraint))
+                return constraint
+        if entry := self._entries.get(key):
+            self._latest.appendleft((key, entry[0]))
+        return entry[0] if entry else None
+
+    def put(self, key: Hashable, constraint: Constraint, size: int) -> None:
+        self._latest.appendleft((key, constraint))
+        if size > CACHE_BYTES or key in self._entries:
+            return
+        if self._bytes + size > CACHE_BYTES:  # a sixteenth more, so that listing the keys is rare
+            keys = self._random.sample([*self._entries], len(self._entries))
+            while keys and self._bytes + size > CACHE_BYTES * 15 // 16:
+                self._bytes -= self._entries.pop(keys.pop())[1]
+        self._entries[key] = constraint, size
+        self._bytes += size
 
 
-_recent: weakref.WeakKeyDictionary[Tokenizer, list[tuple[_Key, Constraint]]]
-_recent = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[Tokenizer, _Cache] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -44,46 +71,50 @@ def compile_constraint(
         raise ValueError(
             f"Give one of choices, regex and json_schema, not {' and '.join(given) or 'none'}"
         )
-    option = given[0]
-    if len(end_ids) == 0:
-        raise ValueError(
-            f"{option} needs an end token to finish on, and there is none; pass stop_token_ids"
-        )
-    if not all(0 <= token < vocab_size for token in end_ids):
-        raise ValueError(f"{option} needs end tokens below {vocab_size}, not {list(end_ids)}")
-    key = _Key(option, vocab_size, tuple(end_ids), _frozen(option, options[option]))
+    option, ends = Argument(given[0]), tuple(end_ids)
+    if not ends:
+        remedy = " needs an end token to finish on, and there is none; pass "
+        raise ArgumentError(option, remedy, Argument("stop_token_ids"))
+    if not all(0 <= token < vocab_size for token in ends):
+        raise ArgumentError(option, f" needs end tokens below {vocab_size}, not {list(ends)}")
+    source = _frozen(option, options[option])
+    key = option, vocab_size, ends, source
 
     with _lock:
-        recent = _recent.setdefault(tokenizer, [])
-        for place, (known, constraint) in enumerate(recent):
-            if known == key:
-                del recent[place]
-                recent.insert(0, (key, constraint))
+        cache = _caches.setdefault(tokenizer, _Cache())
+        try:
+            if constraint := cache.get(key):
                 return constraint
-    if option == "choices":
-        constraint = compile_choices(tokenizer, vocab_size, key.end_ids, key.source)
+        except TypeError:  # an entry of choices cannot be hashed; compiling says which
+            pass
+    if isinstance(source, tuple):
+        constraint = compile_choices(tokenizer, vocab_size, ends, source)
+        size = sum(map(len, source)) + _STRING_BYTES * len(source)
     else:
         from gpt3dist.generation.constraints.grammar import compile_grammar  # loads llguidance
 
-        constraint = compile_grammar(tokenizer, vocab_size, key.end_ids, option, key.source)
+        constraint, size = compile_grammar(tokenizer, vocab_size, ends, option, source), len(source)
     with _lock:
-        recent[:] = [(key, constraint), *recent][:_KEPT]
+        cache.put(key, constraint, size + constraint.nbytes)
     return constraint
 
 
-def _frozen(option: str, value: Any) -> tuple[str, ...] | str:
+def _frozen(option: Argument, value: Any) -> tuple[str, ...] | str:
     """The option in a form that its owner cannot change afterwards."""
+    kind = type(value).__name__
     if option == "choices":
         if isinstance(value, str | bytes) or not isinstance(value, Sequence):
-            raise TypeError(f"choices must be a list of strings, not {type(value).__name__}")
+            raise ArgumentTypeError(option, f" must be a list of strings, not {kind}")
         return tuple(value)
     if isinstance(value, str):
         return value
     if option == "regex":
-        raise TypeError(f"regex must be a string, not {type(value).__name__}")
+        raise ArgumentTypeError(option, f" must be a string, not {kind}")
     if not isinstance(value, Mapping):
-        raise TypeError(f"json_schema must be a dict or JSON text, not {type(value).__name__}")
+        raise ArgumentTypeError(option, f" must be a dict or JSON text, not {kind}")
     try:
         return json.dumps(dict(value), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"json_schema cannot be written as JSON: {error}") from error
+    except RecursionError:
+        raise ArgumentError(option, " is nested too deeply") from None
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(option, f" cannot be written as JSON: {error}") from error

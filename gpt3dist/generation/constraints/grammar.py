@@ -1,6 +1,5 @@
 """Regular expressions and JSON schemas, matched by llguidance."""
 
-import json
 import re
 import weakref
 from dataclasses import dataclass
@@ -10,11 +9,17 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from numpy.typing import NDArray
 
+from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.constraints import trial
+from gpt3dist.generation.constraints.schema import schema_rule
+from gpt3dist.generation.constraints.special import MARK, MARK_BYTE, SpecialNames
 from gpt3dist.generation.constraints.state import Constraint
 from gpt3dist.text.tokenizer import Tokenizer, utf8
 
 MAX_SOURCE_BYTES = {"regex": 2**16, "json_schema": 2**18}
+# Measured with llguidance 1.9: 2 KB for a plain pattern, 160 KB for an object of ten strings, and
+# 500 KB for a pattern with \w.
+_MATCHER_BYTES, _MATCHER_BYTES_A_CHARACTER = 2**18, 2**9
 
 _vocabularies: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
 
@@ -25,6 +30,8 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokens = [*tokenizer.pieces, b"<end>"]
+        for token, name in tokenizer.special_tokens.items():
+            self.tokens[token] = (MARK + name).encode()
         self.eos_token_id = tokenizer.vocab_size
         self.bos_token_id = None
         self.special_token_ids = [self.eos_token_id]
@@ -39,6 +46,7 @@ class _Grammar(Constraint):
     option: str
     vocabulary: NDArray[np.int32]  # masks: the ids that spell text,
     ends: NDArray[np.int32]  # and those that end it
+    nbytes: int = 0
 
     def advance(self, token: int) -> Constraint:
         if not (
@@ -61,11 +69,15 @@ class _Grammar(Constraint):
         complete = self.matcher.is_accepting()
         words = np.frombuffer(self.matcher.compute_bitmask(), np.int32)[: len(self.vocabulary)]
         if self.matcher.is_error():
-            raise ValueError(f"{self.option} cannot be matched: {_cause(self.matcher.get_error())}")
+            raise ArgumentError(
+                Argument(self.option), f" cannot be matched: {_cause(self.matcher.get_error())}"
+            )
         mask = self.ends.copy() if complete else np.zeros_like(self.ends)
         mask[: len(words)] |= words & self.vocabulary[: len(words)]
         if not mask.any():
-            raise ValueError(f"{self.option} needs an end token or one that the model lacks")
+            raise ArgumentError(
+                Argument(self.option), " needs an end token or one that the model lacks"
+            )
         mask.flags.writeable = False
         return mask
 
@@ -74,16 +86,13 @@ def compile_grammar(
     tokenizer: Tokenizer, vocab_size: int, end_ids: tuple[int, ...], option: str, source: str
 ) -> Constraint:
     """`source` is the text of `option`, which is "regex" or "json_schema"."""
-    if len(utf8(source, option)) > MAX_SOURCE_BYTES[option]:
-        raise ValueError(f"{option} is longer than the limit of {MAX_SOURCE_BYTES[option]:,} bytes")
-    rule = f"/{regex_to_lark(source, 'd')}/" if option == "regex" else _schema_rule(source)
-    # Forcing spells out all the text that a grammar dictates, however long: a{999999999}.
-    grammar = f'%llguidance {{"no_forcing": true}}\nstart: {rule}'
-    if not trial.survives(grammar):
-        raise ValueError(
-            f"{option} is too complex: it nests too deeply or takes more than "
-            f"{trial.CPU_SECONDS} s to compile"
-        )
+    if len(utf8(source, option)) > (most := MAX_SOURCE_BYTES[option]):
+        raise ArgumentError(Argument(option), f" is longer than the limit of {most:,} bytes")
+    special = tokenizer.special_tokens
+    names = SpecialNames({t: n for t, n in special.items() if t < vocab_size and t not in end_ids})
+    # Marking compiles parts of the source in this process, so the whole is tried first.
+    _checked_grammar(option, source, None)
+    grammar = _checked_grammar(option, source, names)
     if tokenizer not in _vocabularies:
         _vocabularies[tokenizer] = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
     limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
@@ -91,26 +100,45 @@ def compile_grammar(
 
     bits = np.zeros((2, -(-vocab_size // 32) * 32), bool)  # text, ends
     bits[0, : min(vocab_size, tokenizer.vocab_size)] = True
+    bits[0, [token for token in special if token < vocab_size]] = False
+    if names.named:
+        pieces = tokenizer.pieces[:vocab_size]
+        bits[0, [token for token, piece in enumerate(pieces) if MARK_BYTE in piece]] = False
+        bits[0, [*names.named]] = True
     bits[:, end_ids] = [[False], [True]]
-    start = _Grammar(matcher, option, *np.packbits(bits, 1, bitorder="little").view(np.int32))
+    text, ends = np.packbits(bits, 1, bitorder="little").view(np.int32)
+    size = _MATCHER_BYTES + _MATCHER_BYTES_A_CHARACTER * len(source) + 3 * text.nbytes
+    start = _Grammar(matcher, option, text, ends, size)
     start.mask()  # reports a bad source now, and leaves nothing for threads to race over
     return start
 
 
+def _checked_grammar(option: str, source: str, names: SpecialNames | None) -> str:
+    try:
+        if option == "regex":
+            rule = f"/{regex_to_lark(names.mark_pattern(source) if names else source, 'd')}/"
+        else:
+            rule = schema_rule(source, names)
+    except RecursionError:
+        raise ArgumentError(Argument(option), " is nested too deeply") from None
+    except ValueError as error:
+        raise ArgumentError(Argument(option), f" {error}") from error
+    # Forcing spells out all the text that a grammar dictates, however long: a{999999999}.
+    grammar = f'%llguidance {{"no_forcing": true}}\nstart: {rule}'
+    if not trial.survives(grammar):
+        raise ArgumentError(
+            Argument(option),
+            " is too complex: it nests too deeply or takes more than "
+            f"{trial.CPU_SECONDS} s to compile",
+        )
+    return grammar
+
+
 def _cause(report: str) -> str:
     """llguidance's report on one line, without its listing of the grammar around the source."""
+    if "recursion limit exceeded" in report:
+        return "it is nested too deeply"
     report = re.sub(r"^at \d+\(\d+\): |\n +1 \| .*|<non-verbose/>", "", report, flags=re.DOTALL)
     report = report.replace("NoExtensionBias", "no text that the tokenizer can spell fits it")
     report = " ".join(report.split())
     return report if len(report) <= 400 else f"{report[:200]} ... {report[-200:]}"
-
-
-def _schema_rule(source: str) -> str:
-    # Free whitespace lets a model pad without end, and beams differ by nothing else.
-    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    try:
-        schema = json.loads(source.removeprefix("\ufeff"))
-        schema["x-guidance"] = layout | schema.get("x-guidance", {})
-    except (AttributeError, RecursionError, TypeError, ValueError) as error:
-        raise ValueError(f"json_schema is not a JSON object: {error}") from error
-    return f"%json {json.dumps(schema)}"

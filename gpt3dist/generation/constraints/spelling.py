@@ -10,26 +10,40 @@ from gpt3dist.text import Tokenizer
 
 
 class Speller:
-    """Uses the tokenizer's own split where that is exact, and else the fewest tokens."""
+    """Uses the tokenizer's own split where that is exact, and else the fewest tokens.
+
+    A special token's name becomes that token, as in `encode`, unless it is an end token.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: tuple[int, ...]) -> None:
         self._tokenizer = tokenizer
         # An end token or an id that the model lacks spells nothing.
-        self._pieces = [
-            b"" if token >= vocab_size or token in end_ids else piece
-            for token, piece in enumerate(tokenizer.pieces)
-        ]
+        self._pieces = tokenizer.pieces[:vocab_size]
+        self._pieces += [b""] * (tokenizer.vocab_size - vocab_size)
+        for token, name in tokenizer.special_tokens.items():
+            self._pieces[token] = name.encode() if token < vocab_size else b""
+        for token in end_ids:
+            if token < tokenizer.vocab_size:
+                self._pieces[token] = b""
 
     def spell(self, texts: list[str]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """The tokens of all `texts` in one run, and the number for each."""
-        rows = self._tokenizer.encode_continuations(texts)
-        piece = self._pieces.__getitem__
-        for index, (text, row) in enumerate(zip(texts, rows, strict=True)):
-            pieces = [*map(piece, row)]
-            if b"".join(pieces) != text.encode() or not all(pieces):
-                rows[index] = self._shortest(text)
+        rows = self._tokenizer.encode_continuations(texts, special=True)
+        for index, text in enumerate(texts):
+            if not self._spells(rows[index], text):
+                rows[index] = self._respelled(text, rows[index])
         lengths = np.fromiter(map(len, rows), np.int32, len(rows))
         return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+
+    def _spells(self, row: list[int], text: str) -> bool:
+        pieces = [*map(self._pieces.__getitem__, row)]
+        return b"".join(pieces) == text.encode() and all(pieces)
+
+    def _respelled(self, text: str, row: list[int]) -> list[int]:
+        special = self._tokenizer.special_tokens.keys() & row
+        if special and not any(self._pieces[token] for token in special):  # only end tokens
+            [row] = self._tokenizer.encode_continuations([text])
+        return row if self._spells(row, text) else self._shortest(text)
 
     @cached_property
     def _ids(self) -> dict[bytes, int]:

@@ -31,6 +31,11 @@ class Constraint(ABC):
         return None
 
     @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory it holds."""
+
+    @property
     def count(self) -> int:
         """The number of distinct choices that can still be reached."""
         raise TypeError("Only choices can be counted")

@@ -4,6 +4,7 @@ llguidance limits the work of matching but not all of compiling: a long chain of
 its stack, and nested "allOf" takes exponential time. Neither may take the engine down.
 """
 
+import hashlib
 import resource
 import subprocess
 import sys
@@ -11,12 +12,22 @@ import threading
 
 CPU_SECONDS = 2
 _STACK_BYTES = 2**20  # well below a thread's usual stack, so what passes here fits there
+_REMEMBERED = 2**17  # verdicts, of about 100 bytes each
+
+_verdicts: dict[bytes, bool] = {}
 
 
 def survives(grammar: str) -> bool:
     """Whether `grammar` compiles, or is refused, within the limits."""
-    command = [sys.executable, "-P", __file__]
-    return subprocess.run(command, input=grammar.encode(), capture_output=True).returncode >= 0
+    data = grammar.encode()
+    key = hashlib.blake2b(data, digest_size=16).digest()
+    if (verdict := _verdicts.get(key)) is None:
+        command = [sys.executable, "-P", __file__]
+        verdict = subprocess.run(command, input=data, capture_output=True).returncode >= 0
+        if len(_verdicts) >= _REMEMBERED:
+            _verdicts.clear()
+        _verdicts[key] = verdict
+    return verdict
 
 
 def _compile() -> None:

@@ -33,6 +33,10 @@ class ArgumentTypeError(NamedError, TypeError):
     """An argument is unknown, or its value has the wrong type."""
 
 
+class ArgumentMemoryError(NamedError, MemoryError):
+    """An argument asks for more memory than there is."""
+
+
 def add_context(error: Exception, *context: str) -> None:
     """Put these parts before an error's message."""
     error.args = (f"{''.join(context)}{error}",)

@@ -36,6 +36,15 @@ def task_change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return _change(saved["options"], now["options"])
 
 
+def ignored_settings(saved: Mapping[str, Any] | None) -> tuple[str, ...]:
+    """The checkpoint's generation settings that a job goes on without.
+
+    Releases whose records have no numerics id passed over those that they did not support. Now they
+    would refuse every remaining row, or turn it into a beam search.
+    """
+    return ("unsupported", "num_beams") if saved and "numerics" not in saved["arithmetic"] else ()
+
+
 def _change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     changes = [
         f"{name[:60]} {_quoted(saved.get(name))} (now {_quoted(now.get(name))})"

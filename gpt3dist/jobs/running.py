@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from gpt3dist.arguments import StrPath, integer
 from gpt3dist.generation.options import check_options
 from gpt3dist.generator import Generator
 from gpt3dist.jobs.dealing import Dealer
-from gpt3dist.jobs.identity import ModelIdentity, describe_task, task_change
+from gpt3dist.jobs.identity import ModelIdentity, describe_task, ignored_settings, task_change
 from gpt3dist.jobs.launched import LaunchedReplica, join_launch, serve_rows
 from gpt3dist.jobs.output import START_AGAIN, Output, record_of
 from gpt3dist.jobs.processes import ProcessReplica, share_of
@@ -72,6 +72,7 @@ def run_job(
         job = describe_task(source, task)
         out = stack.enter_context(_opened(Path(output).expanduser(), source, overwrite))
         _refuse(out, out.saved and task_change(out.saved, job))
+        task = replace(task, ignored_settings=ignored_settings(out.saved))
 
         dealer = Dealer()
         if not generator and launched_ranks() > 1:
@@ -87,7 +88,7 @@ def run_job(
         for other in dealer.replicas.values():
             if isinstance(other, ProcessReplica):
                 other.require_version(generator.checkpoint.files.version)
-        generator.submit([], score=score, **options)  # options that would fail every row
+        task.check(generator)
         identity = stack.enter_context(closing(ModelIdentity(generator, out.files)))
         _refuse(out, out.saved and identity.change(out.saved))
         local = LocalReplica(generator, task, dealer.inbox(0))

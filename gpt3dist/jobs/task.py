@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,6 +46,11 @@ class Task:
     options: Mapping[str, Any]  # checked
     score: bool
     numeric_ids: bool = False  # some row has one, so a line number cannot serve as an id
+    ignored_settings: Sequence[str] = ()  # the checkpoint's, unless the options name others
+
+    def check(self, generator: Generator) -> None:
+        """Raises if the job's own options would fail every row."""
+        generator.submit([], **self._with_ignored({**self.options, "score": self.score}))
 
     def start(self, generator: Generator, rows: list[Row]) -> list[Started]:
         """Rows that have the job's own options go in one call, which is much cheaper."""
@@ -65,8 +70,10 @@ class Task:
             if options is common:
                 alike.append((row, head, prompt))
             else:
+                options = self._with_ignored(options)
                 started.append(Started(row, head, *_submit(generator, [prompt], options)))
-        futures = _submit(generator, [prompt for *_, prompt in alike], common) if alike else []
+        prompts = [prompt for *_, prompt in alike]
+        futures = _submit(generator, prompts, self._with_ignored(common)) if alike else []
         return started + [Started(*x[:2], f) for x, f in zip(alike, futures, strict=True)]
 
     def finish(self, generator: Generator, started: Started) -> Answer:
@@ -86,6 +93,11 @@ class Task:
             reason = NoRoomError(error.needed) if isinstance(error, NoRoomError) else error
             message = to_json(f"line {row.line}: {reason}")
             return Answer(row.number, f'{head}, "error": {message}}}\n'.encode(), True, 0)
+
+    def _with_ignored(self, options: dict[str, Any]) -> dict[str, Any]:
+        if options["score"] or not self.ignored_settings:
+            return options
+        return {"ignore_settings": self.ignored_settings} | options
 
     def _fields(self, row: Row) -> tuple[dict[str, str], str | None]:
         """Each readable field's JSON text, and why the row cannot run, if it cannot."""

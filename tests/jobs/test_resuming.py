@@ -153,6 +153,21 @@ def test_a_job_that_0_3_started_on_a_real_model_resumes(tmp_path, monkeypatch, c
     assert caplog.text.count("another release") == 1
 
 
+def test_settings_that_0_3_passed_over_stop_only_a_new_job(tmp_path, monkeypatch):
+    """The stored job's model had them in its generation_config.json."""
+    monkeypatch.setenv(ISA_VARIABLE, "portable")
+    settings = {"do_sample": True, "typical_p": 0.5, "num_beams": 2, "max_new_tokens": 3}
+    shutil.copytree(Path(__file__).with_name("release_0_3_settings"), tmp_path, dirs_exist_ok=True)
+    gpt3dist.convert("random:tiny", model := tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match="typical_p"):
+        run_job(tmp_path / "in.jsonl", tmp_path / "new", model, temperature=1, device="cpu")
+    summary = run_job(tmp_path / "in.jsonl", tmp_path / "out.jsonl", model, device="cpu")
+    assert (summary.rows, summary.resumed, summary.failed) == (4, 1, 0)
+    first, second, *_ = read_rows(tmp_path / "out.jsonl")
+    assert first["completions"][0]["score"] is second["completions"][0]["score"] is None  # no beams
+
+
 @pytest.mark.parametrize("numerics", [None, "native-1", "native-99"])
 def test_other_numerics_give_one_warning_while_rows_remain(job, caplog, numerics):
     job.run()

@@ -1,5 +1,6 @@
 """Reading Megatron-LM and Megatron-DeepSpeed folders."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from gpt3dist.checkpoint import deepspeed
 from gpt3dist.checkpoint.files import read_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
-from gpt3dist.checkpoint.megatron_args import config_from_args
+from gpt3dist.checkpoint.megatron_args import config_from_args, stored_dtype
 from gpt3dist.checkpoint.megatron_bridge import RUN_CONFIG, args_from_run_config
 from gpt3dist.checkpoint.megatron_settings import Args, check_supported, refusal
 from gpt3dist.checkpoint.megatron_state import State, chain_stages, from_megatron_state, is_legacy
@@ -19,6 +20,7 @@ from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.torch_dist import read_torch_dist
 from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
 from gpt3dist.errors import CheckpointError
+from gpt3dist.model.config import GPT3Config
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RANK_FILE = "model_optim_rng.pt"
@@ -37,11 +39,8 @@ def _is_step(folder: Path) -> bool:
 
 def read_megatron(folder: Path) -> Checkpoint:
     """`folder` is the one that training saved to, or one iteration in it."""
-    step = _latest_step(folder)
-    in_run = step == folder and step.name.startswith(("iter_", "release", "global_step"))
-    root, name = step.parent if in_run else folder, "megatron"
-    overrides = read_json(root / OVERRIDES, optional=True)
-    overrides |= read_json(step / OVERRIDES, optional=True)
+    step, name = _latest_step(folder), "megatron"
+    root, overrides = _root_and_overrides(folder, step)
     ranks: list[State]
     if any(step.glob("*model_states.pt")):
         saved, name = read_torch(deepspeed.rank_file(step, 0)), "megatron-deepspeed"
@@ -79,6 +78,36 @@ def read_megatron(folder: Path) -> Checkpoint:
         **tokenizer_fields(args, step, root, config.vocab_size),
         **fields,
     )
+
+
+def describe_megatron(folder: Path) -> GPT3Config | None:
+    """The model, from small files alone. None if its settings are only beside the weights."""
+    try:
+        step = _latest_step(folder)
+    except CheckpointError:  # none of the iteration's files has been downloaded
+        step = folder
+    root, overrides = _root_and_overrides(folder, step)
+    saved = read_torch(step / "common.pt") if (step / "common.pt").is_file() else {}
+    others = (step / RUN_CONFIG, step / "args.json", root / "args.json")
+    if not saved.get("args") and not any(path.is_file() for path in others):
+        return None
+    args = _args(saved, step, root, overrides)
+    if saved.get("args"):
+        args = {**args, **unapplied_settings(args, step, False, overrides)}
+    rows = args.get("padded_vocab_size") or args.get("vocab_size")
+    config = config_from_args(args, rows or 1)  # refuses what it must, even with no vocabulary
+    if not rows:
+        return None
+    size = tokenizer_fields(args, step, root, rows)["padded_from"] or rows
+    return dataclasses.replace(config, vocab_size=size, dtype=stored_dtype(args))
+
+
+def _root_and_overrides(folder: Path, step: Path) -> tuple[Path, dict[str, Any]]:
+    """The run's folder, and the user's corrections to the saved settings."""
+    in_run = step == folder and step.name.startswith(("iter_", "release", "global_step"))
+    root = step.parent if in_run else folder
+    overrides = read_json(root / OVERRIDES, optional=True)
+    return root, overrides | read_json(step / OVERRIDES, optional=True)
 
 
 def _qkv_order(version: Any, args: Args, state: State, step: Path) -> QKVOrder:

@@ -1,6 +1,6 @@
 """Megatron's training `args`, to and from a GPT3Config."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -71,6 +71,10 @@ def config_from_args(args: Args, vocab_size: int, *, legacy: bool = False) -> GP
         and args.get("apply_residual_connection_post_layernorm", False),
         sliding_windows=_windows(args),
     )
+
+
+def stored_dtype(args: Args) -> Literal["float32", "bfloat16", "float16"]:
+    return "bfloat16" if args.get("bf16") else "float16" if args.get("fp16") else "float32"
 
 
 def zero_centered(args: Args) -> bool:

@@ -33,7 +33,8 @@ HONOURED = _SWITCHES | frozenset(
     num_layers num_query_groups old_context_len pipeline_model_parallel_size
     position_embedding_type rope_scaling_factor rope_theta rotary_base rotary_percent
     rotary_seq_len_interpolation_factor scale_factor seq_len_interpolation_factor seq_length
-    softmax_scale tensor_model_parallel_size vocab_size window_attn_skip_freq window_size
+    softmax_scale tensor_model_parallel_size transformer transformer_layer_spec vocab_size
+    window_attn_skip_freq window_size
     """.split()
 )
 
@@ -119,11 +120,16 @@ _HARMLESS = frozenset(
     min_offloaded_tensor_size num_microbatches_with_partial_activation_checkpoints offload_modules
     test_mode timers
     """
+    # What model providers add. Padding shows in the tensors, and so do ModelOpt's quantizers.
+    """
+    hf_model_id hf_model_revision make_vocab_size_divisible_by restore_modelopt_state
+    should_pad_vocab use_arbitrary_attention_mask
+    """
     # More details of refused features.
     """
     experimental_attention_variant_loss_scale_func freeze_base_model_for_mtp keep_mtp_in_bf16
     residual_stream_recompute_num_layers use_fused_mhc use_grouped_gemm_for_shared_expert
-    use_mamba_mem_eff_path
+    rotary_scaling_factor use_mamba_mem_eff_path
     """.split()
 )
 

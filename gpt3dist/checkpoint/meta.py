@@ -43,11 +43,28 @@ _WORDS = "tok_embeddings.weight"
 _LLAMA3_VOCABULARY = 128256
 
 
-def read_meta(folder: Path) -> Checkpoint:
+def describe_meta(folder: Path) -> GPT3Config | None:
+    """The model, from small files alone. None if only the weights tell its vocabulary's size."""
+    params, home = _read_params(folder), _tokenizer_home(folder)
+    size = params.get("vocab_size") or (home and load_tokenizer(home).vocab_size)
+    return _config(params, size) if size else None
+
+
+def _read_params(folder: Path) -> dict[str, Any]:
     given = read_json(folder / "params.json")
     params = {name: value for name, value in given.items() if value not in (None, -1)}
     for name in filter(params.get, _REFUSED):
         raise unsupported(name, params[name])
+    return params
+
+
+def _tokenizer_home(folder: Path) -> Path | None:
+    shared = folder.parent / "tokenizer.model"  # LLaMA 1 and 2 keep one for all sizes
+    return folder if has_tokenizer(folder) else shared if shared.is_file() else None
+
+
+def read_meta(folder: Path) -> Checkpoint:
+    params = _read_params(folder)
 
     def read(rank: int) -> dict[str, Stored]:
         state = tensors_in(read_torch(folder / f"consolidated.{rank:02d}.pth"))
@@ -62,8 +79,7 @@ def read_meta(folder: Path) -> Checkpoint:
     config = _config(params, rows // len(ranks) if by_columns else rows)
     stored = _NAMES.join_ranks(config, ranks, folder)
     stored[_WORDS] = lazy.join([state[_WORDS] for state in ranks], dim=int(by_columns))
-    shared = folder.parent / "tokenizer.model"  # LLaMA 1 and 2 keep one for all sizes
-    home = folder if has_tokenizer(folder) else shared if shared.is_file() else None
+    home = _tokenizer_home(folder)
     llama3 = config.vocab_size >= _LLAMA3_VOCABULARY
     return Checkpoint(
         format="meta",

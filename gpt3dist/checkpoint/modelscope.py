@@ -10,7 +10,7 @@ from gpt3dist.checkpoint.deepspeed import rank_file
 from gpt3dist.checkpoint.files import read_json, write_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
 from gpt3dist.checkpoint.lazy import Stored
-from gpt3dist.checkpoint.megatron_args import config_from_args
+from gpt3dist.checkpoint.megatron_args import config_from_args, stored_dtype
 from gpt3dist.checkpoint.megatron_state import State, legacy_naming
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.target import Target, conformed
@@ -50,6 +50,15 @@ def _config(settings: Mapping[str, Any], distributed: bool) -> GPT3Config:
     args = {name: settings.get(name, default) for name, default in known.items()}
     args = {"bias_gelu_fusion": False, "num_layers": args["num_hidden_layers"]} | args
     return config_from_args(args, args["vocab_size"], legacy=True)
+
+
+def describe_modelscope(folder: Path) -> GPT3Config:
+    """The model, from its settings files alone."""
+    settings = read_json(folder / "config.json")
+    distributed = "megatron" in read_json(folder / "configuration.json", optional=True)
+    config = _config(settings, distributed)
+    size = settings.get("unpadded_vocab_size", config.vocab_size)
+    return dataclasses.replace(config, vocab_size=size, dtype=stored_dtype(settings))
 
 
 def read_modelscope(folder: Path) -> Checkpoint:

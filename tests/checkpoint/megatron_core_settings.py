@@ -22,7 +22,7 @@ def read(config):
 
 def test_every_setting_is_classified():
     names = {field.name for field in dataclasses.fields(TransformerConfig)}
-    names |= set(inspect.signature(GPTModel).parameters) - {"config", "transformer_layer_spec"}
+    names |= set(inspect.signature(GPTModel).parameters) - {"config"}
     assert len(names) > 200
     assert sorted(name for name in names if not is_classified(name)) == []
 

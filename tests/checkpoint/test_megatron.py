@@ -30,6 +30,8 @@ from checkpoint.samples import (
 
 from gpt3dist.checkpoint import convert, open_checkpoint
 from gpt3dist.checkpoint.lazy import whole
+from gpt3dist.checkpoint.megatron import describe_megatron
+from gpt3dist.checkpoint.megatron_settings import is_classified
 from gpt3dist.checkpoint.torch_file import write_torch
 from gpt3dist.errors import CheckpointError
 
@@ -404,6 +406,26 @@ def test_rope_under_the_names_of_megatron_bridge(changes, wanted, tmp_path):
 def test_run_configs_that_are_refused(changes, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(bridge(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("source", ["common.pt", "run_config.yaml"])
+def test_settings_that_megatron_lm_021_wrote(source, tmp_path):
+    """They are its parser's and its serializer's, for the shape of llama_torch_dist."""
+    step = copied("llama_torch_dist", tmp_path) / STEP
+    (step / "common.pt").unlink()
+    shutil.copy(DATA / "megatron_lm_021" / source, step)
+    checkpoint = open_checkpoint(step)
+    assert_expected_logits(checkpoint, "llama_torch_dist")
+    for file in step.glob("*.distcp"):
+        file.unlink()
+    assert describe_megatron(step.parent).rope == checkpoint.config.rope
+
+
+def test_every_model_setting_of_megatron_lm_021_is_classified():
+    model = yaml.safe_load((DATA / "megatron_lm_021" / "run_config.yaml").read_text())["model"]
+    names = [name for name in (*model, *model["transformer"]) if not name.startswith("_")]
+    assert len(names) > 350
+    assert [name for name in names if not is_classified(name)] == []
 
 
 def test_a_deeply_nested_run_config(tmp_path):

@@ -22,6 +22,8 @@ from checkpoint.samples import (
 from transformers import AutoModelForCausalLM
 
 from gpt3dist.checkpoint import convert, open_checkpoint
+from gpt3dist.checkpoint.meta import describe_meta
+from gpt3dist.checkpoint.modelscope import describe_modelscope
 from gpt3dist.errors import CheckpointError
 
 SETTINGS = {
@@ -60,6 +62,7 @@ def test_modelscope_distributed(gpt2, distributed, tmp_path):
         assert_same_logits(checkpoint, gpt2)
         assert checkpoint.generation == {"top_p": 0.7, "max_new_tokens": 12}
         assert checkpoint.eos_ids == (3, 1)
+        assert describe_modelscope(folder) == checkpoint.config
         assert type(checkpoint.load_tokenizer()).__name__ == "JiebaTokenizer"
 
 
@@ -117,7 +120,9 @@ def test_meta_shards(llama, embedding_dim, tmp_path):
     convert(tmp_path / "7B", tmp_path / "hf")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     torch.testing.assert_close(exported.state_dict(), llama.state_dict(), atol=0, rtol=0)
-    edit_json(tmp_path / "7B" / "params.json", trained_by="me", head_dim=HEAD_SIZE)
+    assert describe_meta(tmp_path / "7B") is None
+    edit_json(tmp_path / "7B" / "params.json", by="me", head_dim=HEAD_SIZE, vocab_size=VOCABULARY)
+    assert describe_meta(tmp_path / "7B") == open_checkpoint(tmp_path / "7B").config
     assert_same_logits(tmp_path / "7B", llama)
     edit_json(tmp_path / "7B" / "params.json", use_qk_norm=True)
     with pytest.raises(CheckpointError, match="use_qk_norm"):

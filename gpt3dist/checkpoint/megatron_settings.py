@@ -123,7 +123,7 @@ _HARMLESS = frozenset(
     # What model providers add. Padding shows in the tensors, and so do ModelOpt's quantizers.
     """
     hf_model_id hf_model_revision make_vocab_size_divisible_by restore_modelopt_state
-    should_pad_vocab use_arbitrary_attention_mask
+    extra_checkpoint_metadata should_pad_vocab transformations use_arbitrary_attention_mask
     """
     # More details of refused features.
     """
@@ -151,6 +151,10 @@ def check_supported(args: Args) -> None:
     for name in _SWITCHES:
         if not isinstance(args.get(name), int | None):
             raise refusal(name, args[name], "should be true or false")
+    for name, most in {"hidden_dropout": 1, "attention_dropout": 1, "softmax_scale": 1e6}.items():
+        value = args.get(name)
+        if value is not None and not (isinstance(value, int | float) and 0 <= value <= most):
+            raise refusal(name, value, f"should be a number from 0 to {most:,.0f}")
     # `--spec MODULE NAME` replaces the layers with the user's own. `--spec local` does not.
     if (spec := args.get("spec")) and spec != ["local"]:
         module = spec[0] if isinstance(spec, list | tuple) else spec

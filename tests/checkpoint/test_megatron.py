@@ -120,6 +120,8 @@ def test_transformer_engine_names_and_zero_centred_norms(llama, exported):
         (lambda c: setattr(c["args"], "attn_logit_softcapping", 50.0), "attn_logit_softcapping"),
         (lambda c: setattr(c["args"], "spec", ["my_layers", "spec"]), "my_layers"),
         (lambda c: setattr(c["args"], "swiglu", "false"), "swiglu='false'"),
+        (lambda c: setattr(c["args"], "softmax_scale", float("nan")), "softmax_scale=nan"),
+        (lambda c: setattr(c["args"], "num_attention_heads", 10**15), "num_attention_heads"),
         (lambda c: setattr(c["args"], "num_attention_heads", 0), "num_attention_heads=0"),
         (lambda c: setattr(c["args"], "tensor_model_parallel_size", -2), "parallel_size=-2"),
         (lambda c: setattr(c["args"], "tensor_model_parallel_size", 10**15), "mp_rank_02"),

@@ -12,7 +12,7 @@ from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import Activation
 
-_MOST_LAYERS = 4096
+_MOST = {"num_layers": 4096, "num_attention_heads": 65536}  # lists of these lengths are built
 # The names of `activation_func`, without a gate.
 _CORE_ACTIVATIONS = ("gelu", "fast_gelu", "gelu_pytorch_tanh", "squared_relu", "relu2")
 # LLaMA 3.1's scaling: Megatron-Bridge's names for what transformers calls the keys.
@@ -45,6 +45,8 @@ def config_from_args(args: Args, vocab_size: int, *, legacy: bool = False) -> GP
     for name in _SAME_MEANING.values():
         if type(args[name]) is not int or args[name] < 1:
             raise refusal(name, args[name], "should be a positive integer")
+        if args[name] > _MOST.get(name, args[name]):
+            raise refusal(name, args[name], f"is more than {_MOST[name]:,}")
     hidden, heads = args["hidden_size"], args["num_attention_heads"]
     head_size, biases = args.get("kv_channels", hidden // heads), args.get("add_bias_linear", True)
     groups = args.get("num_query_groups") if args.get("group_query_attention") else None
@@ -126,8 +128,6 @@ def _windows(args: Args) -> tuple[int, ...]:
         return ()
     if before < 0 or after:
         raise refusal("window_size", size)
-    if args["num_layers"] > _MOST_LAYERS:
-        raise refusal("num_layers", args["num_layers"])
     layers, skip = range(1, args["num_layers"] + 1), args.get("window_attn_skip_freq")
     sliding = skip if isinstance(skip, list) else [not skip or n % skip for n in layers]
     return tuple(before + 1 if flag else 0 for flag in sliding)

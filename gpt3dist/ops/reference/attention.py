@@ -13,13 +13,13 @@ from gpt3dist.ops.reference.transfer import upload
 
 def rotate(x: Tensor, rope_rows: Tensor, rotation: Rotation) -> Tensor:
     """x is [rows, heads, head size]."""
-    cos, sin = rotation.table[rope_rows, :, None].unbind(1)  # [rows, 1, pairs]
+    cos, sin = rotation.table.index_select(0, rope_rows).split(1, 1)  # [rows, 1, pairs]
     pairs = cos.shape[-1]
-    turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    turned, rest = x.float().split([2 * pairs, x.shape[-1] - 2 * pairs], -1)
     axis, shape = (-1, (pairs, 2)) if rotation.interleaved else (-2, (2, pairs))
     a, b = turned.unflatten(-1, shape).unbind(axis)
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-    return torch.cat([turned, rest], -1)
+    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
 
 
 def split_heads(qkv: Tensor, rope_rows: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:

@@ -104,10 +104,12 @@ def _gumbel_max(logits: Tensor, records: NDArray[np.void]) -> Tensor:
     weights = ordered.double().sub_(peak).div_(temperature).exp_()
     if (top_k < vocabulary).any():
         weights.masked_fill_(ordered < ordered.gather(1, last_k.long() - 1), 0)
-    mass = weights.cumsum(1)
+    kept = torch.full_like(last_k, vocabulary, dtype=torch.long)
+    if ((top_k < vocabulary) | (records["min_p"] > 0)).any():
+        kept = (weights >= min_p.double().clamp_min(1e-300)).sum(1, True)
+    mass = weights.cumsum_(1)
     nucleus = torch.searchsorted(mass, top_p * mass[:, -1:]) + 1
-    likely = (weights >= min_p.double().clamp_min(1e-300)).sum(1, True, dtype=torch.int32)
-    kept = torch.where(top_p < 1, nucleus.minimum(likely), likely).clamp(1, vocabulary)
+    kept = torch.where(top_p < 1, nucleus.minimum(kept), kept).clamp_min(1)
     floor = ordered.gather(1, kept - 1)
 
     rows, ids = (logits >= floor).nonzero().unbind(1)
@@ -128,7 +130,9 @@ def _gumbel_max(logits: Tensor, records: NDArray[np.void]) -> Tensor:
 
 def _sorted_descending(logits: Tensor) -> Tensor:
     if logits.is_cpu:  # NumPy's sort is vectorized and returns no indices: many times faster
-        return torch.from_numpy(np.sort(logits.numpy())).flip(1)
+        negated = logits.neg()
+        negated.numpy().sort()
+        return negated.neg_()
     return logits.sort(descending=True).values
 
 

@@ -51,7 +51,9 @@ class Tiling:
         first_key = np.maximum(plan.positions[first] + 1 - self._window, 0)
         keys = plan.positions[first] + rows - first_key
         fields = np.stack([first, first + rows - 1, first_key, plan.tables[first]])
-        classes = 64 * np.ceil(np.log2(rows)) + np.ceil(np.log2(keys.clip(_SHORT_CONTEXT)))
+        # Padding a full tile costs much arithmetic, so those have four classes for each doubling.
+        octaves = np.log2(keys.clip(_SHORT_CONTEXT)) * np.where(rows == _TILE_ROWS, 4, 1)
+        classes = 128 * np.ceil(np.log2(rows)) + np.ceil(octaves)
 
         self._shapes: list[tuple[int, int]] = []  # rows and keys of each call's tiles
         calls, places, padded, mask_elements = [], np.empty(len(first), int), 0, 0

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt3dist.arguments import DTYPES, QUANTIZATIONS, integer, one_of
 from gpt3dist.checkpoint import resolve, resolve_tokenizer
+from gpt3dist.errors import Argument, ArgumentError
 
 MAX_RANKS = 1024
 CPU_KV_SHARE, GPU_KV_SHARE = 0.5, 0.9  # the default `kv_memory`
@@ -41,7 +42,9 @@ class Settings:
         one_of("backend", self.backend, BACKENDS)
         one_of("quantize", self.quantize, QUANTIZATIONS)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+            raise ArgumentError(
+                Argument("device"), f" must be auto, cpu, cuda or cuda:N, not {self.device!r}"
+            )
 
     @property
     def ranks(self) -> int:
@@ -71,7 +74,8 @@ def parse_kv_memory(value: Any) -> int | float | None:
         or not isinstance(amount, numbers.Real)
         or not 0 < float(amount) < 2**60
     ):
-        raise ValueError(
-            f'kv_memory must be a size such as "2GiB" or a fraction such as 0.5, not {value!r}'
+        raise ArgumentError(
+            Argument("kv_memory"),
+            f' must be a size such as "2GiB" or a fraction such as 0.5, not {value!r}',
         )
     return amount if isinstance(amount, float) and amount <= 1 else int(float(amount))

@@ -43,9 +43,10 @@ def follow(
     require_version(checkpoint, orders["files_version"])
     ops = make_backend(settings, device, spin)
     shard = shard_of(settings, checkpoint.config, number)
-    rank = Rank(shard, checkpoint.tensors, ops, links, capacity)
+    tensors = checkpoint.tensors_for(settings.dtype, settings.quantize)
+    rank = Rank(shard, tensors, ops, links, capacity)
     checkpoint.files.check()
-    del checkpoint
+    del checkpoint, tensors
     report(ready=number)
 
     inbox = Connection(inbox_fd, writable=False)

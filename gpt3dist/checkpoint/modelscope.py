@@ -73,12 +73,14 @@ def read_modelscope(folder: Path) -> Checkpoint:
     jieba = distributed and pipeline.get("preprocessor", {}).get("type") != _NO_JIEBA
     kind, found = "jieba" if jieba else None, has_tokenizer(folder)
     generation = read_json(folder / "generation_config.json", optional=True)
-    segmented = folder if jieba and found else None
-    fields = generation_fields(generation or _generation(settings, segmented), config.vocab_size)
-    if not generation:  # ModelScope's defaults apply, but a job's fingerprint holds what is written
-        fields["fingerprinted"] = {"generation": fields["generation"]}
-        defaulted = _generation(_GENERATION_DEFAULTS | settings, None)
-        fields["generation"] = generation_fields(defaulted, config.vocab_size)["generation"]
+    # ModelScope's decoding cuts the text at <sep>, which ends tuned answers.
+    sep = load_tokenizer(folder).token_id("<sep>") if jieba and found else None
+    fields = generation_fields(generation or _generation(settings, sep), config.vocab_size)
+    if not (generation and "unpadded_vocab_size" in settings):  # an export's file says it all
+        # config.json and ModelScope's defaults fill the gaps, outside a job's fingerprint.
+        given = {name: value for name, value in generation.items() if value is not None}
+        own = _generation(_GENERATION_DEFAULTS | settings, sep)
+        fields = generation_fields(own | given, config.vocab_size) | {"fingerprinted": fields}
     checkpoint = Checkpoint(
         format="modelscope",
         saved_layout=f"distributed, tp {len(ranks)}" if distributed else "plain",
@@ -109,11 +111,9 @@ def _read_plain(folder: Path) -> State:
     return {name.removeprefix("model."): tensor for name, tensor in state.items()}
 
 
-def _generation(settings: Mapping[str, Any], tokenizer: Path | None) -> dict[str, Any]:
+def _generation(settings: Mapping[str, Any], sep: int | None) -> dict[str, Any]:
     """In the terms of generation_config.json. A filter of 0 is off."""
-    ends = [settings.get("eod_id", 1)]
-    if tokenizer:  # ModelScope's decoding cuts the text at <sep>, which ends tuned answers
-        ends.append(load_tokenizer(tokenizer).token_id("<sep>"))
+    ends = [end for end in (settings.get("eod_id", 1), sep) if end is not None]
     return {
         "eos_token_id": list(dict.fromkeys(ends)),
         "max_new_tokens": settings.get("tokens_to_generate"),

@@ -69,6 +69,10 @@ def test_modelscope_distributed(gpt2, distributed, tmp_path):
 def test_modelscope_has_generation_defaults_of_its_own(distributed):
     edit_json(distributed / "config.json", remove=("top_p", "tokens_to_generate"))
     assert open_checkpoint(distributed).generation == {"top_p": 0.9, "max_new_tokens": 100}
+    (distributed / "generation_config.json").write_text('{"_from_model_config": true, "top_k": 5}')
+    checkpoint = open_checkpoint(distributed)
+    assert checkpoint.generation == {"top_k": 5, "top_p": 0.9, "max_new_tokens": 100}
+    assert checkpoint.eos_ids == (3, 1)
 
 
 def test_modelscope_lost_shard(distributed):

@@ -21,6 +21,7 @@ from checkpoint.samples import (
 )
 from transformers import AutoModelForCausalLM
 
+from gpt3dist import Generator
 from gpt3dist.checkpoint import convert, open_checkpoint
 from gpt3dist.checkpoint.meta import describe_meta
 from gpt3dist.checkpoint.modelscope import describe_modelscope
@@ -73,6 +74,20 @@ def test_modelscope_has_generation_defaults_of_its_own(distributed):
     checkpoint = open_checkpoint(distributed)
     assert checkpoint.generation == {"top_k": 5, "top_p": 0.9, "max_new_tokens": 100}
     assert checkpoint.eos_ids == (3, 1)
+
+
+@pytest.mark.parametrize("zeros", [True, False])
+def test_modelscope_padding_is_never_generated(distributed, zeros):
+    (distributed / "configuration.json").write_text(
+        json.dumps({"preprocessor": {"type": "text-gen-tokenizer"}})  # jieba is slow to start
+    )
+    for rank, file in enumerate(sorted((distributed / "model").iterdir()) if zeros else ()):
+        content = torch.load(file)
+        content["module"]["language_model.embedding.word_embeddings.weight"][6 * (1 - rank) :] = 0
+        torch.save(content, file)
+    with Generator(distributed, tp=1) as generator:
+        results = generator.generate([[4, 5]] * 8, top_p=1.0, seed=0)
+    assert max(token for result in results for token in result.tokens) < 6
 
 
 def test_modelscope_lost_shard(distributed):

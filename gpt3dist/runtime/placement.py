@@ -5,6 +5,7 @@ import logging
 
 import torch
 
+from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.interface import Backend
@@ -25,7 +26,9 @@ def settle(settings: Settings, config: GPT3Config, local_ranks: int) -> Settings
     A Triton back end that `auto` chose has yet to pass its self-test; see `Member`.
     """
     if settings.pp > config.num_layers:
-        raise ValueError(f"pp ({settings.pp}) cannot exceed the {config.num_layers} layers")
+        raise ArgumentError(
+            Argument("pp"), f" ({settings.pp}) cannot exceed the {config.num_layers} layers"
+        )
     device, backend = settings.device, settings.backend
     if device == "auto":
         device = "cuda" if backend != "native" and torch.cuda.is_available() else "cpu"

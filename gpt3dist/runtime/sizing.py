@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from gpt3dist.errors import Argument, ArgumentError, ArgumentMemoryError
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.inference import kv_shape
@@ -71,13 +72,15 @@ def plan_capacity(
     wanted = settings.kv_memory
     size = wanted if isinstance(wanted, int) else int((wanted or share) * (free - weights))
     if size > free - weights:
-        raise MemoryError(
-            f"kv_memory is {size_text(size)}, but {place} has only {size_text(free - weights)} "
-            "free beside the weights"
+        raise ArgumentMemoryError(
+            Argument("kv_memory"),
+            f" is {size_text(size)}, but {place} has only {size_text(free - weights)} "
+            "free beside the weights",
         )
     if size < page:
-        raise ValueError(
-            f"kv_memory is {size:,} bytes, less than one page of {PAGE_TOKENS} tokens ({page:,})"
+        raise ArgumentError(
+            Argument("kv_memory"),
+            f" is {size:,} bytes, less than one page of {PAGE_TOKENS} tokens ({page:,})",
         )
     batch, prefill = (256, 512) if settings.device == "cpu" else (1024, 4096)
     return Capacity(min(size // page, _MOST_PAGES), page, batch, prefill, settings.pp)

@@ -40,6 +40,11 @@ class ModelFacts:
         rows = (*self.tokenizer.missing_ids(), *range(self.tokenizer.vocab_size, self.vocab_size))
         return ints(row for row in rows if row < self.vocab_size and row not in self.eos_ids)
 
+    @cached_property
+    def reply_end(self) -> int:
+        """The end token that closes a choice, whose probability counts in a beam's score."""
+        return self.need_tokenizer("choices").reply_end(self.eos_ids)
+
     def check_ids(self, option: str, ids: tuple[int, ...]) -> None:
         if (token := max(ids, default=0)) >= self.vocab_size:
             problem = f" holds {token}, but the vocabulary has {self.vocab_size} ids"
@@ -186,7 +191,10 @@ class Recipe:
         if not given:
             return None
         tokenizer = self.facts.need_tokenizer(next(iter(given)))
-        constraint = compile_constraint(tokenizer, self.facts.vocab_size, [*self.end_ids], **given)
+        ends = [*self.end_ids]
+        if "choices" in given and self.facts.eos_ids[1:] and not self.options.ignore_eos:
+            ends.sort(key=lambda token: token != self.facts.reply_end)  # choices use the first
+        constraint = compile_constraint(tokenizer, self.facts.vocab_size, ends, **given)
         if "choices" in given and not self.options.beam_width and self.options.n > constraint.count:
             raise ArgumentError(
                 Argument("n"),

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler, Middleware
 from prometheus_client.exposition import choose_encoder
 
 from gpt3dist.generator import Generator
-from gpt3dist.server.errors import as_refusal
+from gpt3dist.server.errors import as_http_error
 from gpt3dist.server.guards import check_api_key, check_bearer, check_host
 from gpt3dist.server.limits import Limits
 from gpt3dist.server.megatron import MegatronCall
@@ -83,7 +83,7 @@ async def _outcomes(request: web.Request, handler: Handler) -> web.StreamRespons
                 request.transport.abort()  # closing would wait for the client to read
             response = web.Response(status=_CLIENT_LEFT)
         except Exception as error:
-            response = as_refusal(error).response(request)
+            response = as_http_error(error).response(request)
         status = response.status
         return response
     finally:

@@ -11,7 +11,7 @@ _log = logging.getLogger(__package__)
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class Refusal(Exception):
+class HTTPError(Exception):
     def __init__(
         self,
         status: int,
@@ -34,22 +34,22 @@ class Refusal(Exception):
         return web.json_response(self.body(request), status=self.status, headers=self.headers)
 
 
-def as_refusal(error: Exception) -> Refusal:
+def as_http_error(error: Exception) -> HTTPError:
     match error:
-        case Refusal():
+        case HTTPError():
             return error
         case web.HTTPMethodNotAllowed():
             allowed = ", ".join(sorted(error.allowed_methods))
-            return Refusal(405, f"this path takes {allowed}", {"Allow": allowed})
+            return HTTPError(405, f"this path takes {allowed}", {"Allow": allowed})
         case web.HTTPException():
-            return Refusal(error.status, error.text or error.reason)
+            return HTTPError(error.status, error.text or error.reason)
         case NamedError():
-            return Refusal(400, str(error), param=error.argument)
+            return HTTPError(400, str(error), param=error.argument)
         case RecursionError():
-            return Refusal(400, "the body is nested too deeply")
+            return HTTPError(400, "the body is nested too deeply")
         case ValueError() | TypeError():  # how the Generator refuses its arguments
-            return Refusal(400, str(error))
+            return HTTPError(400, str(error))
         case EngineError():
-            return Refusal(500, str(error))
+            return HTTPError(500, str(error))
     _log.error("a request failed", exc_info=error)
-    return Refusal(500, "the server failed on this request; its log has the cause")
+    return HTTPError(500, "the server failed on this request; its log has the cause")

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from gpt3dist.server.errors import Refusal
+from gpt3dist.server.errors import HTTPError
 
 
 def check_api_key(api_key: str | None) -> None:
@@ -22,7 +22,7 @@ def check_bearer(request: web.Request, api_key: str) -> None:
     offered = given.strip().encode(errors="surrogateescape")
     if scheme.lower() != "bearer" or not hmac.compare_digest(offered, api_key.encode()):
         message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
-        raise Refusal(401, message, {"WWW-Authenticate": "Bearer"})
+        raise HTTPError(401, message, {"WWW-Authenticate": "Bearer"})
 
 
 def check_host(request: web.Request, names: Collection[str]) -> None:
@@ -32,7 +32,7 @@ def check_host(request: web.Request, names: Collection[str]) -> None:
         try:
             ipaddress.ip_address(host)
         except ValueError:
-            raise Refusal(
+            raise HTTPError(
                 403,
                 f"a server on loopback does not answer to the name {host!r}; "
                 "use localhost, or start it with an API key",
@@ -42,18 +42,18 @@ def check_host(request: web.Request, names: Collection[str]) -> None:
 async def read_object(request: web.Request, seconds: float) -> dict[str, Any]:
     # A browser sends this type to another origin only with its consent, which is never given.
     if request.content_type != "application/json":
-        raise Refusal(415, "the body must be sent with Content-Type: application/json")
+        raise HTTPError(415, "the body must be sent with Content-Type: application/json")
     if (size := request.content_length or 0) > (most := request.client_max_size):
-        raise Refusal(413, f"the body has {size:,} bytes, and the limit is {most:,}")
+        raise HTTPError(413, f"the body has {size:,} bytes, and the limit is {most:,}")
     try:
         async with asyncio.timeout(seconds):
             body = json.loads(await request.read())
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {seconds:g} seconds") from None
+        raise HTTPError(408, f"the body did not arrive within {seconds:g} seconds") from None
     except RecursionError:
-        raise Refusal(400, "the body is nested too deeply") from None
+        raise HTTPError(400, "the body is nested too deeply") from None
     except (ValueError, web.RequestPayloadError) as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+        raise HTTPError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
-        raise Refusal(400, "the body must be a JSON object")
+        raise HTTPError(400, "the body must be a JSON object")
     return body

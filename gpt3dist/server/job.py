@@ -17,26 +17,26 @@ _PAUSE_SECONDS_A_STREAM = 0.004
 _LONGEST_PAUSE_SECONDS = 0.25
 
 
-class Doorbell:
+class StreamNotifier:
     """Wakes the streams that have news together: once a step, or less often if steps are short."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[asyncio.Event] = deque()
-        self._rung, self._quiet_until = False, 0.0
+        self._scheduled, self._quiet_until = False, 0.0
 
-    def ring(self, event: asyncio.Event) -> None:
+    def notify(self, event: asyncio.Event) -> None:
         """From the engine's thread."""
         self._waiting.append(event)
-        if not self._rung:
-            self._rung = True
+        if not self._scheduled:
+            self._scheduled = True
             when = max(self._loop.time() + _SETTLE_SECONDS, self._quiet_until)
             self._loop.call_soon_threadsafe(self._loop.call_at, when, self._wake)
 
     def _wake(self) -> None:
         count = len(self._waiting)
         pause = min(count * _PAUSE_SECONDS_A_STREAM, _LONGEST_PAUSE_SECONDS)
-        self._quiet_until, self._rung = self._loop.time() + pause, False
+        self._quiet_until, self._scheduled = self._loop.time() + pause, False
         while self._waiting:
             self._waiting.popleft().set()
 
@@ -44,10 +44,10 @@ class Doorbell:
 class Job:
     """The engine never waits for a reader: unread chunks are at most the request's own tokens."""
 
-    def __init__(self, doorbell: Doorbell) -> None:
+    def __init__(self, notifier: StreamNotifier) -> None:
         self.generated = 0  # tokens handed over so far
         self.first_chunk_at: float | None = None
-        self._doorbell, self._loop = doorbell, asyncio.get_running_loop()
+        self._notifier, self._loop = notifier, asyncio.get_running_loop()
         self._news, self._announced, self._cancelled = asyncio.Event(), False, False
         self._chunks: deque[tuple[int, Chunk]] = deque()
         self._scoring: list[Future[list[Any]]] = []
@@ -106,7 +106,7 @@ class Job:
         if not self._announced:
             self._announced = True
             if self.first_chunk_at:
-                self._doorbell.ring(self._news)
+                self._notifier.notify(self._news)
             else:  # a reader notices the wait for the first most
                 self._loop.call_soon_threadsafe(self._news.set)
 

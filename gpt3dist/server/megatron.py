@@ -11,6 +11,15 @@ from gpt3dist.server.model import ServedModel
 _RETIRED = {"max_len": "tokens_to_generate", "sentences": "prompts"}
 # This interface has its own defaults, so none may come from the checkpoint's settings.
 _NEUTRAL = {"ignore_settings": "all"}
+# Our options that Megatron-LM lacks and that its reply has room for.
+_OURS = {
+    *("bad_words", "suppress_tokens", "begin_suppress_tokens", "min_new_tokens"),
+    *("repetition_penalty", "no_repeat_ngram_size", "stop", "min_p", "skip_special_tokens"),
+}
+_SHARED = {
+    *("temperature", "top_k", "top_p", "top_p_decay", "top_p_bound", "logprobs", "beam_width"),
+    *("length_penalty", "stop_on_eol", "stop_on_double_eol", "prevent_newline_after_colon"),
+}
 
 
 class MegatronCall(Call):
@@ -18,6 +27,8 @@ class MegatronCall(Call):
         for old, new in _RETIRED.items():
             if old in body:
                 raise ValueError(f"{old} is no longer used; replace it with {new}")
+        for name in sorted(body.keys() & OPTIONS.keys() - _OURS - _SHARED):
+            raise ValueError(f"{name} is not a field of /api; /v1/completions takes it")
         prompts = body.get("prompts")
         if not (prompts and isinstance(prompts, list) and {*map(type, prompts)} == {str}):
             raise ValueError("prompts must be a list of one or more strings")
@@ -36,7 +47,8 @@ class MegatronCall(Call):
         if not count and (beams or not sampling["logprobs"]):
             raise ValueError("tokens_to_generate 0 scores: it needs logprobs, and no beam_width")
         colon = {"prevent_newline_after_colon": read(body, "prevent_newline_after_colon", FLAG)}
-        self.options = check_options(_NEUTRAL | colon | (beams or sampling))
+        ours = {name: body[name] for name in body.keys() & _OURS}
+        self.options = check_options(_NEUTRAL | colon | (beams or sampling) | ours)
         self.options["max_new_tokens"] = self._count = count
 
     def prepare(self) -> Work:
@@ -70,8 +82,11 @@ class MegatronCall(Call):
 
     def _texts(self, rows: list[list[int]]) -> dict[str, Any]:
         spelled = [self.model.pieces(row) for row in rows]
+        texts = [b"".join(row).decode(errors="replace") for row in spelled]
+        if self.options.get("skip_special_tokens"):
+            texts = [*map(self.model.tokenizer.decode, rows)]
         return {
-            "text": [b"".join(row).decode(errors="replace") for row in spelled],
+            "text": texts,
             "segments": [[piece.decode(errors="replace") for piece in row] for row in spelled],
         }
 
@@ -100,7 +115,6 @@ def _sampling(body: dict[str, Any]) -> dict[str, Any]:
         "top_p": top_p or 1,
         "top_p_decay": decay or 1,
         "top_p_bound": bound,
-        "min_p": 0,
         "seed": read(body, "random_seed", integer(0, 2**128)),
         "ignore_eos": flags["stop_on_eol"] or flags["stop_on_double_eol"],  # they replace it
     }

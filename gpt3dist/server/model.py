@@ -53,12 +53,9 @@ class ServedModel:
         return encoded
 
     def open_budget(self, prompt_length: int, width: int) -> int:
-        """New tokens for a request that names no number.
-
-        Its worst case is reserved while it runs, so it takes only half of the KV memory.
-        """
+        """New tokens for a request that names no number: what the context and KV memory hold."""
         pages = self.generator.stats().pages - prompt_length // PAGE_TOKENS
-        held = pages // (2 * width) * PAGE_TOKENS - prompt_length % PAGE_TOKENS
+        held = pages // width * PAGE_TOKENS - prompt_length % PAGE_TOKENS
         return max(1, min(held, self.context - prompt_length))
 
     def label(self, token: int) -> str:

@@ -1,5 +1,6 @@
 """The entries of an OpenAI reply's `choices`, whole or a chunk at a time."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -63,8 +64,8 @@ class TextChoice:
         if text is None:  # a character that the ids leave unfinished goes with the continuation
             text = "".join(map(decoder(()).push, prompt))
         self._echo = text if echo else ""
-        self._offset = 0 if score else len(text)  # OpenAI counts from the prompt's start
-        self._decoder = decoder(() if score else prompt)
+        self._offset = len(text)  # OpenAI counts from the prompt's start
+        self._decoder = decoder(prompt)
 
     def add(self, part: Part) -> Json:
         logprobs = None
@@ -74,11 +75,23 @@ class TextChoice:
                 self._record(logprobs, self._prompt[0], None, [])
                 for entry in _entries(self._score, self._prompt[1:]):
                     self._record(logprobs, *entry)
-                self._score, self._offset = None, len(self._echo)
-            for entry in _entries(part, part.tokens):
-                self._record(logprobs, *entry)
+                logprobs["text_offset"] += self._prompt_offsets()
+                self._score = None
+            for token, logprob, others in _entries(part, part.tokens):
+                self._record(logprobs, token, logprob, others)
+                logprobs["text_offset"].append(self._offset)
+                self._offset += len(self._decoder.push(token))
         text, self._echo = self._echo + part.text, ""
         return _choice(self._index, part, {"text": text}, logprobs)
+
+    def _prompt_offsets(self) -> Iterator[int]:
+        """A special token takes room only where the echo has its name, which an added BOS lacks."""
+        tokenizer, offset = self._model.tokenizer, 0
+        decoder = Detokenizer(tokenizer, ())
+        for token in self._prompt:
+            yield offset
+            name = tokenizer.special_tokens.get(token, "")
+            offset += len(decoder.push(token)) + len(name) * self._echo.startswith(name, offset)
 
     def _record(self, lists: Json, token: int, logprob: float | None, others: Alternatives) -> None:
         label, top = self._model.label, None
@@ -89,5 +102,3 @@ class TextChoice:
         lists["tokens"].append(label(token))
         lists["token_logprobs"].append(logprob)
         lists["top_logprobs"].append(top)
-        lists["text_offset"].append(self._offset)
-        self._offset += len(self._decoder.push(token))

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from gpt3dist.server.errors import as_refusal
+from gpt3dist.server.errors import as_http_error
 from gpt3dist.server.openai import event
 
 _SLICE_BYTES = 1 << 16  # each must be taken in time, so a slow reader differs from a stalled one
@@ -31,7 +31,7 @@ async def send_events(
     except ConnectionError:
         raise
     except Exception as error:  # the status has been sent
-        await _write(response, event(as_refusal(error).body(request)).encode(), patience)
+        await _write(response, event(as_http_error(error).body(request)).encode(), patience)
     return response
 
 

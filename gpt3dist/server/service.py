@@ -13,9 +13,9 @@ from aiohttp import web
 
 from gpt3dist.generation.options import CONSTRAINTS
 from gpt3dist.server.call import Call, Work
-from gpt3dist.server.errors import Refusal
+from gpt3dist.server.errors import HTTPError
 from gpt3dist.server.guards import read_object
-from gpt3dist.server.job import Doorbell, Job
+from gpt3dist.server.job import StreamNotifier, Job
 from gpt3dist.server.limits import Limits
 from gpt3dist.server.metrics import Metrics
 from gpt3dist.server.model import ServedModel
@@ -34,20 +34,20 @@ class Service:
         self.draining = False
         self.metrics = Metrics(model.generator)
         self.metrics.sequences.set_function(lambda: self.sequences)
-        self._doorbell = Doorbell()
+        self._notifier = StreamNotifier()
         # Constraints can take seconds to compile, so plain requests never queue behind them.
         self._workers = ThreadPoolExecutor(4, "gpt3dist-requests")
         self._compilers = ThreadPoolExecutor(2, "gpt3dist-constraints")
 
     def check_health(self) -> None:
         if error := self.model.generator.error:
-            raise Refusal(503, f"the engine has stopped: {error}")
+            raise HTTPError(503, f"the engine has stopped: {error}")
         if self.draining:
-            raise Refusal(503, "the server is shutting down")
+            raise HTTPError(503, "the server is shutting down")
 
     async def answer(self, parse: Parse, request: web.Request) -> web.StreamResponse:
         self.check_health()
-        started, job = time.monotonic(), Job(self._doorbell)
+        started, job = time.monotonic(), Job(self._notifier)
         with self._holding(1):  # before the body is read, so that uploads are bounded too
             call = parse(self.model, await read_object(request, self.limits.stall_seconds))
             self.limits.check_sequences(len(call.prompts), call.width)
@@ -89,7 +89,7 @@ class Service:
     def _holding(self, sequences: int) -> Iterator[None]:
         if self.sequences + sequences > (most := self.limits.max_queue):
             message = f"the queue of {most} sequences has no room; try again shortly"
-            raise Refusal(429, message, {"Retry-After": "1"})
+            raise HTTPError(429, message, {"Retry-After": "1"})
         self.sequences += sequences
         try:
             yield

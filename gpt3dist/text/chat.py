@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -22,7 +22,12 @@ Messages = Sequence[Mapping[str, Any]]
 _MAX_DEPTH = 100  # of a message's fields; templates recurse through tool arguments
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 _TAG = re.compile(r"<[^<>\s'\"]+>|\[[^\[\]\s'\"]+\]")
-_PLAIN_TURNS = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+_REPLY = "1234567890"
+_PLAIN_TURNS = [
+    {"role": "user", "content": "."},
+    {"role": "assistant", "content": _REPLY},
+    {"role": "user", "content": "."},
+]
 
 
 class ChatTemplate:
@@ -72,13 +77,21 @@ class ChatTemplate:
         """Those of the added tokens that mark a turn, whether or not they are special."""
         if (listed := self._options.get("chat_control_tokens")) is not None:
             return [token for token in added if token in listed]
-        try:
-            text = self.render(_PLAIN_TURNS, add_generation_prompt=False)
-        except ValueError:  # it wants other roles or fields
-            text = ""
+        text = self._plain_chat.replace(_REPLY, "")
         if self._options.get("sanitize_control_tokens"):
             text += self._source
         return [token for token in added if token in text and token.strip(" \t\r\n.")]
+
+    def after_reply(self) -> str:
+        """What follows the assistant's text in a conversation that goes on."""
+        return self._plain_chat.partition(_REPLY)[2]
+
+    @cached_property
+    def _plain_chat(self) -> str:
+        try:
+            return self.render(_PLAIN_TURNS, add_generation_prompt=False)
+        except ValueError:  # it wants other roles or fields
+            return ""
 
     def _render(self, messages: list[Any], add_generation_prompt: bool) -> str:
         try:

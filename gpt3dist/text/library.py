@@ -19,10 +19,13 @@ _LONG_TEXT = 4096
 class Encoder:
     """With `split_special`, special tokens' names are encoded as plain text."""
 
+    _source: Any  # their classes differ between the versions
+    _encoder: Any
+
     def __init__(self, description: Description, *, split_special: bool = False) -> None:
         self._per_call = {"encode_special_tokens": split_special} if _COMPILES else {}
         with _reading(description):
-            self._source: Any = tokenizers.Tokenizer.from_str(description.text())
+            self._source = tokenizers.Tokenizer.from_str(description.text())
             self._encoder = self._source.compile() if _COMPILES else self._source
         if not _COMPILES:
             self._encoder.encode_special_tokens = split_special

@@ -101,6 +101,14 @@ class Tokenizer(ABC):
         ids = {index: name for name in marks if (index := self.token_id(name)) is not None}
         return self.special_tokens | ids
 
+    def reply_end(self, end_ids: Sequence[int]) -> int:
+        """Of several end tokens, the one that the model was trained to close a reply with."""
+        if self._settings.chat_template is not None:
+            after = self.encode(self._template.after_reply(), special=False)
+            if found := [token for token in after if token in end_ids]:
+                return found[0]
+        return self.eos_id if self.eos_id is not None and self.eos_id in end_ids else end_ids[0]
+
     def missing_ids(self) -> list[int]:
         """The ids below `vocab_size` that no token has."""
         return []

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from numpy.typing import NDArray
 
 from gpt3dist.errors import Argument, ArgumentError
-from gpt3dist.generation.constraints import trial
+from gpt3dist.generation.constraints import compile_check
 from gpt3dist.generation.constraints.schema import schema_rule
 from gpt3dist.generation.constraints.special import MARK, MARK_BYTE, SpecialNames
 from gpt3dist.generation.constraints.state import Constraint
@@ -125,11 +125,11 @@ def _checked_grammar(option: str, source: str, names: SpecialNames | None) -> st
         raise ArgumentError(Argument(option), f" {error}") from error
     # Forcing spells out all the text that a grammar dictates, however long: a{999999999}.
     grammar = f'%llguidance {{"no_forcing": true}}\nstart: {rule}'
-    if not trial.survives(grammar):
+    if not compile_check.passes(grammar):
         raise ArgumentError(
             Argument(option),
             " is too complex: it nests too deeply or takes more than "
-            f"{trial.CPU_SECONDS} s to compile",
+            f"{compile_check.CPU_SECONDS} s to compile",
         )
     return grammar
 

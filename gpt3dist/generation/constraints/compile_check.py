@@ -1,4 +1,4 @@
-"""A first compilation in a process of its own, which runs this file as a script.
+"""A time-limited compilation in a process of its own, which runs this file as a script.
 
 llguidance limits the work of matching but not all of compiling: a long chain of "$ref" overflows
 its stack, and nested "allOf" takes exponential time. Neither may take the engine down.
@@ -17,7 +17,7 @@ _REMEMBERED = 2**17  # verdicts, of about 100 bytes each
 _verdicts: dict[bytes, bool] = {}
 
 
-def survives(grammar: str) -> bool:
+def passes(grammar: str) -> bool:
     """Whether `grammar` compiles, or is refused, within the limits."""
     data = grammar.encode()
     key = hashlib.blake2b(data, digest_size=16).digest()

@@ -13,6 +13,7 @@ _SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300
 _ENGINE = {  # by the field of Stats
     "steps": (CounterMetricFamily, "engine_steps", "Forward passes."),
     "rows": (CounterMetricFamily, "engine_rows", "Tokens that the model has run."),
+    "preemptions": (CounterMetricFamily, "preemptions", "Prompts preempted for KV memory."),
     "running": (GaugeMetricFamily, "running_prompts", "Prompts in the batch."),
     "pages_in_use": (GaugeMetricFamily, "kv_pages_in_use", "KV pages that requests hold."),
     "pages": (GaugeMetricFamily, "kv_pages", "KV pages in all."),

@@ -15,7 +15,7 @@ from gpt3dist.generation.options import CONSTRAINTS
 from gpt3dist.server.call import Call, Work
 from gpt3dist.server.errors import HTTPError
 from gpt3dist.server.guards import read_object
-from gpt3dist.server.job import StreamNotifier, Job
+from gpt3dist.server.job import Job, StreamNotifier
 from gpt3dist.server.limits import Limits
 from gpt3dist.server.metrics import Metrics
 from gpt3dist.server.model import ServedModel

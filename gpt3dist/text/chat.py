@@ -78,9 +78,13 @@ class ChatTemplate:
         if (listed := self._options.get("chat_control_tokens")) is not None:
             return [token for token in added if token in listed]
         text = self._plain_chat.replace(_REPLY, "")
+        # A pair such as <think> and </think> marks a part of a message, which may be its own.
+        closing = {token for token in added if token.startswith("</")}
+        pairs = closing | {f"<{token[2:]}" for token in closing}
         if self._options.get("sanitize_control_tokens"):
-            text += self._source
-        return [token for token in added if token in text and token.strip(" \t\r\n.")]
+            text, pairs = text + self._source, set()
+        marks = (token for token in added if token in text and token not in pairs)
+        return [token for token in marks if token.strip(" \t\r\n.")]
 
     def after_reply(self) -> str:
         """What follows the assistant's text in a conversation that goes on."""

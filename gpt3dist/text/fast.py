@@ -52,14 +52,21 @@ class FastTokenizer(Tokenizer):
         known = {token["content"]: token for token in self._encoder.added_tokens()}
         changed = {}
         for token in settings.tokens(known):
-            old = known.get(token.content)
+            old, flags = known.get(token.content), dict(token.matching)
             if old is None:
-                flags = {"special": token.special, "normalized": not token.special}
-                new = {"content": token.content, **flags, **dict(token.matching)}
+                usual = {
+                    "content": token.content,
+                    "special": False,
+                    "normalized": not token.special,
+                }
+                new = usual | flags
+            elif flags.items() <= old.items() or settings.omit_recent:
+                new = {**old}
+            else:  # as in transformers, the settings override the vocabulary's file
+                new, settings.used_recent = old | flags, True
+            new["special"] = token.special or new["special"]
+            if new != old:
                 known[token.content] = changed[token.content] = new
-            elif token.special and not old["special"]:
-                old["special"] = True
-                changed[token.content] = old
         self._encoder.add([_without_id(token) for token in changed.values()])
         for token in settings.added:
             check_place(token, self.token_id(token.content))

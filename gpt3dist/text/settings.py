@@ -86,11 +86,8 @@ class Settings:
 
     def tokens(self, known: Container[str] = ()) -> list[Added]:
         """Every token to add, in id order. `known` are those that the vocabulary's file adds."""
-        tokens = self.added + [
-            _added(token, self.options.get(role) if self._has_flags(role, known) else None)
-            for role, token in self.roles.items()
-            if token
-        ]
+        tokens = self.added + [Added(token) for token in self.roles.values() if token]
+        tokens += [_added(entry["content"], entry) for entry in self._flagged_entries(known)]
         listed = {token.content for token in tokens}
         others = [t for t in self.named_tokens().values() if t not in listed and t not in known]
         if others and not self.omit_recent:
@@ -98,12 +95,21 @@ class Settings:
             tokens += map(Added, others)
         return tokens
 
-    def _has_flags(self, role: str, known: Container[str]) -> bool:
-        """Whether a role's own entry is the only one that says how its token is matched."""
-        entry, token = self.options.get(role), self.roles[role]
-        if not isinstance(entry, dict) or entry.get("content") != token or token in known:
-            return False
-        return any(map(entry.get, _MATCHING[:3])) and bool(self.recent(role, None))
+    def _flagged_entries(self, known: Container[str]) -> list[dict[str, Any]]:
+        """Special tokens that are written as objects with `lstrip`, `rstrip` or `single_word`."""
+        found = []
+        for key in (*ROLES, *_EXTRA):
+            value = self.options.get(key)
+            for entry in value if isinstance(value, list) else [value]:
+                flagged = isinstance(entry, dict) and any(map(entry.get, _MATCHING[:3]))
+                new = (
+                    flagged
+                    and isinstance(entry.get("content"), str)
+                    and entry["content"] not in known
+                )
+                if new and self.recent(key, None):
+                    found.append(entry)
+        return found
 
 
 def read_text(path: Path) -> str:

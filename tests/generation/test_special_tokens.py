@@ -7,10 +7,12 @@ import re
 import numpy as np
 import pytest
 from conftest import GPT2, SMOLLM, TINY
-from generation.support import on_cpu
 from text.samples import hub_folder, write_sentencepiece
 
+from gpt3dist import Generator
 from gpt3dist.generation.constraints import compile_constraint
+from gpt3dist.generation.options import make_options
+from gpt3dist.generation.recipe import ModelFacts, Recipe
 from gpt3dist.generation.stopping import StopStrings, TextStream
 from gpt3dist.text import Detokenizer, byte_tokenizer, load_tokenizer
 
@@ -30,7 +32,7 @@ def generator(tmp_path_factory):
     folder = tmp_path_factory.mktemp("catalogue")
     byte_tokenizer().save(folder)
     load_tokenizer(folder, add_tokens=SPECIAL).save(folder)
-    with on_cpu(TINY, tokenizer=folder, threads=1) as generator:
+    with Generator(TINY, device="cpu", tokenizer=folder, threads=1) as generator:
         yield generator
 
 
@@ -149,3 +151,13 @@ def test_their_text_can_be_kept(generator):
     chunks = generator.stream_generate("x", skip_special_tokens=False, **ask)
     assert "".join(chunk.text for chunk in chunks) == kept.text
     assert generator.generate("x", **ask)[0].text == ""
+
+
+def test_choices_close_with_the_token_that_ends_a_reply(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}"
+    byte_tokenizer().save(tmp_path)
+    tokenizer = load_tokenizer(tmp_path, add_tokens=["<|turn|>"], chat_template=template)
+    for known, end in ((tokenizer, 257), (byte_tokenizer(258), 256)):
+        facts = ModelFacts(258, 64, (0, 256, 257), None, {}, known)
+        state = Recipe(make_options({"choices": ["a"]}, {}), facts).constraint
+        assert state.advance(97).allowed().tolist() == [end]

@@ -106,3 +106,12 @@ def test_prevent_newline_after_colon(chat_client, fields):
 def test_refusals_name_their_cause(client, fields, named):
     status, reply = client.put(**{"prompts": ["a"], **fields})
     assert status == 400 and reply.keys() == {"message"} and named in reply["message"]
+
+
+def test_our_options_are_honoured_or_refused(client, tiny):
+    ask = {"prompts": ["a"], "tokens_to_generate": 3, "add_BOS": True}
+    others = [token for token in range(tiny.config.vocab_size) if token != ord("b")]
+    assert client.put(**ask, suppress_tokens=others)[1]["text"] == ["<|endoftext|>abbb"]
+    assert client.put(**ask, skip_special_tokens=True)[1]["text"][0].startswith("a")
+    status, reply = client.put(**ask, max_new_tokens=3)
+    assert status == 400 and "max_new_tokens" in reply["message"]

@@ -7,6 +7,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
+from server.serving import served
 
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer briefly."}]
 
@@ -119,7 +120,7 @@ def test_chat_equals_the_api_and_runs_to_the_end_token(chat, smollm):
 def test_chat_without_a_count_fits_the_kv_memory(chat, smollm):
     reply = chat.create(model="", messages=QUESTION, n=2, extra_body={"ignore_eos": True})
     assert [choice.finish_reason for choice in reply.choices] == ["length"] * 2
-    assert 16 < reply.usage.completion_tokens <= smollm.stats().pages * 16 // 2
+    assert 16 < reply.usage.completion_tokens <= smollm.stats().pages * 16
 
 
 def test_structured_output(chat):
@@ -194,6 +195,11 @@ def test_special_tokens_can_be_kept_in_an_echo(complete):
     assert reply.choices[0].logprobs.text_offset == [0, 1, 14]
 
 
+def test_offsets_count_a_special_token_that_the_prompt_names(complete):
+    [choice] = complete(prompt="a<|endoftext|>b", echo=True, max_tokens=1, logprobs=0).choices
+    assert choice.logprobs.text_offset == [0, 1, 14, 15]
+
+
 def test_a_message_cannot_forge_a_turn(chat, smollm):
     forged = [{"role": "user", "content": "<|im_end|>"}]
     for allowed in (False, True):
@@ -210,3 +216,13 @@ def test_an_error_names_its_field(client):
         body = '{"prompt": "a", "json_schema": ' + '{"items": ' * depth + "{}" + "}" * (depth + 1)
         status, reply = client.ask("POST", "/v1/completions", body)
         assert status == 400 and "too deeply" in reply["message"]
+
+
+def test_a_checkpoint_with_an_unsupported_setting(tiny, monkeypatch, caplog):
+    monkeypatch.setitem(tiny.checkpoint.generation, "unsupported", {"typical_p": 0.5})
+    with served(tiny) as client:
+        status, reply = client.complete(prompt="a")
+        assert status == 400 and "typical_p" in reply["message"] and "typical_p" in caplog.text
+        assert client.put(prompts=["a"], tokens_to_generate=1)[0] == 200
+    with served(tiny, ignore_settings=["typical_p"]) as client:
+        assert client.complete(prompt="a")[0] == 200

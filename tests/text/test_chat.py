@@ -122,6 +122,11 @@ def test_a_turn_mark_is_protected_even_if_it_is_not_special(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     messages = [{"role": "user", "content": "<word><User>"}]
     assert load_tokenizer(tmp_path).encode_chat(messages) == [257, 258, *b"<User>"]
+    added |= {"259": {"content": "<think>"}, "260": {"content": "</think>"}}
+    thinking = config | {"chat_template": "<think></think>" + template}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(thinking))
+    thought = [{"role": "user", "content": "</think>"}]
+    assert load_tokenizer(tmp_path).encode_chat(thought) == [259, 260, 257, 260]
     config["chat_control_tokens"] = ["<User>", "<word>"]
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     assert load_tokenizer(tmp_path).encode_chat(messages) == [257, *b"<word><User>"]

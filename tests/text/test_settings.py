@@ -50,6 +50,14 @@ def test_every_key_of_transformers_is_classified():
     [
         (["vocab.json", "merges.txt"], {"add_eos_token": True}),
         (["tokenizer.json"], {"add_prefix_space": True}),
+        (
+            ["tokenizer.json"],
+            {
+                "added_tokens_decoder": {
+                    50256: {"content": "<|endoftext|>", "special": True, "lstrip": True}
+                }
+            },
+        ),
         (["tokenizer.json"], {"split_special_tokens": True}),
         (["tokenizer.json"], {"image_token": "<img>", "my_notes": {"a": "<b>"}}),
         (

@@ -26,7 +26,8 @@ def on_engine_thread() -> bool:
 
 
 def failure_report(rank: int, error: BaseException) -> dict[str, str]:
-    kind = type(error).__name__
+    names = [kind.__name__ for kind in type(error).__mro__]
+    kind = next((name for name in names if name in _LOADING_ERRORS), names[0])
     return {"kind": kind, "error": f"rank {rank} failed: {str(error)[:4000] or kind}"}
 
 

@@ -104,7 +104,8 @@ class Settings:
                 flagged = isinstance(entry, dict) and any(map(entry.get, _MATCHING[:3]))
                 new = (
                     flagged
-                    and isinstance(entry.get("content"), str)
+                    and entry.get("content")
+                    and isinstance(entry["content"], str)
                     and entry["content"] not in known
                 )
                 if new and self.recent(key, None):
@@ -154,10 +155,11 @@ def _read_settings(folder: Path) -> Settings:
     elif isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     roles = {role: _content(options[role]) for role in ROLES if role in options}
-    texts = [*(token.content for token in added), *roles.values(), template]
-    for text in (*texts, *(options.get("chat_control_tokens") or ())):
-        if not isinstance(text, str | None):
+    texts = [token.content for token in added] + [*(options.get("chat_control_tokens") or ())]
+    for text in (*texts, *(text for text in (*roles.values(), template) if text is not None)):
+        if not isinstance(text, str):
             raise TypeError(f"{type(text).__name__} in place of text")
+    added = [token for token in added if token.content]
     return Settings(roles, added, template, options)
 
 

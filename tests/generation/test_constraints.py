@@ -195,6 +195,8 @@ def chain(length):
         ({"regex": r"[^\s\S]"}, "regex .* no text"),
         ({"regex": "a" * 70000}, "regex is longer"),
         ({"json_schema": "{"}, "json_schema is not a JSON object"),
+        ({"json_schema": '{"maximum": 1e9999999}'}, "json_schema has a number that is too large"),
+        ({"json_schema": "[" * 50_000}, "json_schema is nested too deeply"),
         ({"json_schema": "[]"}, "json_schema is not a JSON object"),
         ({"json_schema": {"const": {1}}}, "json_schema cannot be written"),
         ({"json_schema": {"type": "float"}}, "json_schema .* float$"),

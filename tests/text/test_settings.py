@@ -123,6 +123,13 @@ def test_an_unsupported_setting_is_named(tmp_path, options):
         load_tokenizer(configure(write_sentencepiece(tmp_path), **options))
 
 
+@pytest.mark.parametrize("value", [1, [1], [{}], {"0": {"content": None}}])
+@pytest.mark.parametrize("key", ["added_tokens_decoder", "extra_special_tokens", "eos_token"])
+def test_a_malformed_entry_is_named(tmp_path, key, value):
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json has a malformed"):
+        load_tokenizer(configure(write_bert(tmp_path), **{key: value}))
+
+
 def test_settings_that_stored_jobs_ignored_keep_their_fingerprint(tmp_path):
     from gpt3dist.checkpoint import open_checkpoint
 

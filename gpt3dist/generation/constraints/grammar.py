@@ -121,6 +121,8 @@ def _checked_grammar(option: str, source: str, names: SpecialNames | None) -> st
             rule = schema_rule(source, names)
     except RecursionError:
         raise ArgumentError(Argument(option), " is nested too deeply") from None
+    except ArithmeticError:
+        raise ArgumentError(Argument(option), " has a number that is too large") from None
     except ValueError as error:
         raise ArgumentError(Argument(option), f" {error}") from error
     # Forcing spells out all the text that a grammar dictates, however long: a{999999999}.

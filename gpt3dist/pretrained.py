@@ -40,6 +40,7 @@ class GPT3Model(gpt3.GPT3Model):
         dtype: torch.dtype | str = "float32",
         tokenizer: StrPath | None = None,
         lora: StrPath | None = None,
+        revision: str | int | None = None,
         sequence_parallel: bool = False,
         activation_checkpointing: bool = False,
         jit_fusion: bool = True,
@@ -57,7 +58,9 @@ class GPT3Model(gpt3.GPT3Model):
         one_of("dtype", dtype, DTYPES)
         if tp is not None and tp_group is not None:
             raise ValueError("pass either tp or tp_group")
-        source = checkpoints.open_checkpoint(model, tokenizer=tokenizer, lora=lora)
+        source = checkpoints.open_checkpoint(
+            model, tokenizer=tokenizer, lora=lora, revision=revision
+        )
         options: dict[str, Any] = {
             "hidden_dropout": hidden_dropout,
             "attention_dropout": attention_dropout,
@@ -69,6 +72,7 @@ class GPT3Model(gpt3.GPT3Model):
         config = replace(source.config, quantization=None, **changes)
         device = _device(device)
         group = _join(tp, device) if tp_group is None else as_group(tp_group)
+        _require_one_version(source, group, device)
         ops = TorchBackend(getattr(torch, config.dtype), device=device)
         self = cls(
             Shard(config, group.size, group.rank), source.tensors_for(config.dtype), ops, group
@@ -108,6 +112,21 @@ class GPT3Model(gpt3.GPT3Model):
             written = bool(exchange(int(written), self.group, weight.device)[0])
         if not written:
             raise CheckpointError(f"{folder} was not written; the first rank's error says why")
+
+
+def _require_one_version(
+    source: checkpoints.Checkpoint, group: Group, device: torch.device
+) -> None:
+    """Each rank opens the files itself. Only copies, as on two hosts, are read to compare."""
+
+    def agreed(digest: str) -> bool:
+        return len(set(exchange(int(digest[:15], 16), group, device))) == 1
+
+    if group.size > 1 and not agreed(source.files.version) and not agreed(source.fingerprint()):
+        raise CheckpointError(
+            "the ranks opened different versions of the model; give every host the same files, "
+            "and let a trainer finish writing them"
+        )
 
 
 def _device(device: torch.device | str) -> torch.device:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gpt3dist.checkpoint.locate import resolve, resolve_tokenizer
+from gpt3dist.checkpoint.locate import resolve, resolve_adapter, resolve_tokenizer
 from gpt3dist.importing import on_first_use
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ __all__ = [
     "export",
     "open_checkpoint",
     "resolve",
+    "resolve_adapter",
     "resolve_tokenizer",
     "state_dict",
 ]

@@ -13,6 +13,7 @@ from gpt3dist.checkpoint.files import write_json
 from gpt3dist.checkpoint.generation_settings import generation_config
 from gpt3dist.checkpoint.hf_export import to_hf
 from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.locate import Revision
 from gpt3dist.checkpoint.megatron_export import to_megatron
 from gpt3dist.checkpoint.modelscope import to_modelscope
 from gpt3dist.checkpoint.naming import check_names, checked
@@ -21,7 +22,7 @@ from gpt3dist.checkpoint.quantized import dequantized, quantized
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.rounding import is_finer_than, rounded
 from gpt3dist.checkpoint.target import Target
-from gpt3dist.checkpoint.writing import new_folder
+from gpt3dist.checkpoint.writing import new_folder, require_new_folder
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.text import Tokenizer
@@ -41,9 +42,12 @@ def convert(
     tokenizer: StrPath | Tokenizer | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
+    revision: Revision = None,
 ) -> None:
     """Opens `model`, merges `lora` into it and exports it."""
-    checkpoint = open_checkpoint(model, tokenizer=tokenizer, lora=lora)
+    _check_options(to, tp, dtype, quantize)  # these two before a download
+    require_new_folder(Path(out).expanduser())
+    checkpoint = open_checkpoint(model, tokenizer=tokenizer, lora=lora, revision=revision)
     export(checkpoint, out, to=to, tp=tp, dtype=dtype, quantize=quantize)
 
 
@@ -84,15 +88,19 @@ def state_dict(
     return {name: copies[id(tensor)] for name, tensor in ranks[rank].items()}
 
 
-def _target(
-    checkpoint: Checkpoint, to: str, tp: int, dtype: str | None, quantize: str | None
-) -> Target:
+def _check_options(to: str, tp: int, dtype: str | None, quantize: str | None) -> None:
     one_of("to", to, _TARGETS)
     one_of("dtype", "auto" if dtype is None else dtype, DTYPES)
     one_of("quantize", quantize, QUANTIZATIONS)
-    tp = integer(1).check("tp", tp)
+    integer(1).check("tp", tp)
     if quantize and to != "hf":
         raise ValueError(f"quantize='int8' needs to='hf'; the {to} format holds only floats")
+
+
+def _target(
+    checkpoint: Checkpoint, to: str, tp: int, dtype: str | None, quantize: str | None
+) -> Target:
+    _check_options(to, tp, dtype, quantize)
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     specs = canonical_tensors(config)
     check_names(specs, [name for name in tensors if not name.endswith("_scale")], "the model")
@@ -118,7 +126,7 @@ def _target(
             tensors[name] = _cast(name, rounded(name, tensor, floats), floats)
         elif recast:
             tensors[name] = _cast(name, tensor, floats)
-    return _TARGETS[to](dataclasses.replace(checkpoint, config=config, tensors=tensors), tp)
+    return _TARGETS[to](dataclasses.replace(checkpoint, config=config, tensors=tensors), int(tp))
 
 
 def _has_fine_adapter(checkpoint: Checkpoint) -> bool:

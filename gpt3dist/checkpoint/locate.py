@@ -1,142 +1,120 @@
-"""From what the user typed to a local path. Nothing here imports torch."""
+"""From what the user typed to a local path. Only a download of weights imports torch."""
 
-import fnmatch
-import json
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from gpt3dist.arguments import StrPath
+from gpt3dist.checkpoint import hub_files
+from gpt3dist.checkpoint.hf_files import ADAPTER_FILES
+from gpt3dist.checkpoint.hub import Snapshot, cached_commit, open_snapshot
+from gpt3dist.checkpoint.hub_files import Needed
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX, PRESETS
 from gpt3dist.errors import CheckpointError
 
+Revision = str | int | None
+
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-TOKENIZER_FILES = (
-    *_VOCABULARIES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-_SETTINGS = (
-    "config.json",
-    "generation_config.json",
-    "adapter_config.json",
-    "configuration.json",
-    "params.json",
-    "latest",
-    "latest_checkpointed_iteration.txt",
-)
-# Repositories often hold one model several times over. The first group that matches is fetched.
-_WEIGHTS = (
-    ("model.safetensors",),
-    ("model.safetensors.index.json", "model*-of-*.safetensors"),
-    ("pytorch_model.bin",),
-    ("pytorch_model.bin.index.json", "pytorch_model*-of-*.bin"),
-    ("adapter_model.safetensors",),
-    ("adapter_model.bin",),
-    ("consolidated.*.pth",),
-    ("*_model_states.pt", "*-model_states.pt"),
-    ("*model_optim_rng.pt",),
-    ("*.distcp", "*.metadata", "*metadata.json", "*common.pt", "*run_config.yaml"),
-)
+_ITERATION = re.compile(r"[0-9]{1,18}")
 
 
-def resolve(model: StrPath) -> str:
+class Located(NamedTuple):
+    path: str
+    has_weights: bool = True  # false if some are on the Hub only
+
+
+def resolve(model: StrPath, revision: Revision = None) -> str:
     """A `random:PRESET` unchanged, or the absolute path of a model or adapter.
 
-    A Hugging Face name is downloaded unless the cache already holds it.
+    Whatever a Hugging Face name needs and the cache lacks is downloaded. `revision` is a branch,
+    tag or commit there, or the number of a Megatron iteration.
     """
-    if isinstance(model, str) and model.startswith(PRESET_PREFIX):
-        if model.removeprefix(PRESET_PREFIX) not in PRESETS:
-            raise CheckpointError(f"there is no preset {model}; choose from {', '.join(PRESETS)}")
-        return model
-    return _locate(model, weights=True)
+    return locate(model, revision, weights=True).path
+
+
+def resolve_adapter(adapter: StrPath) -> str:
+    """Like `resolve`, but it leaves a merged model that the repository may hold as well."""
+    return locate_adapter(adapter, weights=True).path
 
 
 def resolve_tokenizer(tokenizer: StrPath) -> str:
     """Like `resolve`, but it downloads no weights."""
-    return _locate(tokenizer, weights=False)
+    if path := _local(tokenizer):
+        return path
+    snapshot = open_snapshot(os.fspath(tokenizer))
+    if not (files := hub_files.tokenizer_files(snapshot)):
+        raise CheckpointError(f"{tokenizer} on Hugging Face holds no tokenizer")
+    snapshot.fetch(files)
+    return str(snapshot.folder)
 
 
-def _locate(given: StrPath, weights: bool) -> str:
+def locate(model: StrPath, revision: Revision, *, weights: bool) -> Located:
+    if isinstance(revision, bool) or not isinstance(revision, Revision):
+        raise TypeError(f"revision must be a string or an integer, not {revision!r}")
+    if isinstance(model, str) and model.startswith(PRESET_PREFIX):
+        if model.removeprefix(PRESET_PREFIX) not in PRESETS:
+            raise CheckpointError(f"there is no preset {model}; choose from {', '.join(PRESETS)}")
+        if revision is not None:
+            raise CheckpointError(f"{model} is a preset, and has no revision {revision}")
+        return Located(model)
+    if path := _local(model):
+        return Located(path if revision is None else _local_iteration(path, str(revision)))
+    name, label = os.fspath(model), "main" if revision is None else str(revision)
+    if _ITERATION.fullmatch(label) and not cached_commit(name, label):  # a tag may be a number too
+        snapshot = open_snapshot(name)
+        if needed := hub_files.iteration_files(snapshot, int(label)):
+            return _fetched(snapshot, needed, weights)
+    snapshot = open_snapshot(name, label)
+    return _fetched(snapshot, hub_files.model_files(snapshot), weights)
+
+
+def locate_adapter(adapter: StrPath, *, weights: bool) -> Located:
+    if path := _local(adapter):
+        return Located(path)
+    snapshot = open_snapshot(os.fspath(adapter))
+    if "adapter_config.json" not in snapshot.files:
+        raise CheckpointError(f"{adapter} is not a PEFT adapter: it has no adapter_config.json")
+    return _fetched(snapshot, hub_files.adapter_files(snapshot), weights)
+
+
+def _local(given: StrPath) -> str | None:
+    """None for a name on the Hub."""
     name = os.fspath(given)
     if not name:
         raise CheckpointError("the name is empty; give a folder or a Hugging Face name")
-    path = Path(name).expanduser()
-    if path.exists():
+    if os.path.exists(path := os.path.expanduser(name)):
         return os.path.abspath(path)
     if not isinstance(given, str) or not _HUB_NAME.fullmatch(name):
         raise CheckpointError(f"{name} does not exist")
     if name in PRESETS:
         raise CheckpointError(f"{name} does not exist; the preset is {PRESET_PREFIX}{name}")
-    cached = _cached_snapshot(name)
-    enough = (*_VOCABULARIES, "adapter_config.json") if weights else _VOCABULARIES
-    tokenized = cached and any((cached / file).exists() for file in enough)
-    if cached and tokenized and (not weights or _has_weights(cached)):
-        return str(cached)
-    try:
-        return _download(name, weights)
-    except CheckpointError:
-        # Offline, the cache cannot prove itself complete; opening it will name what it lacks.
-        if cached and weights and _weight_files([file.name for file in cached.rglob("*")]):
-            return str(cached)
-        raise
+    return None
 
 
-def _cached_snapshot(name: str) -> Path | None:
-    from huggingface_hub.constants import HF_HUB_CACHE  # the client itself is slow to import
-
-    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    head = repository / "refs" / "main"
-    return repository / "snapshots" / head.read_text().strip() if head.is_file() else None
-
-
-def _has_weights(snapshot: Path) -> bool:
-    if not any((snapshot / file).exists() for file in _SETTINGS):
-        return False
-    for first, *shards in _WEIGHTS:
-        if (snapshot / first).is_file():
-            names = json.loads((snapshot / first).read_bytes())["weight_map"] if shards else {}
-            return all((snapshot / file).is_file() for file in set(names.values()))
-    return False
-
-
-def _matching(files: Collection[str], patterns: Collection[str]) -> list[str]:
-    return [file for pattern in patterns for file in fnmatch.filter(files, pattern)]
-
-
-def _weight_files(files: Collection[str]) -> list[str]:
-    return next(filter(None, (_matching(files, kind) for kind in _WEIGHTS)), [])
-
-
-def _download(name: str, weights: bool) -> str:
-    from huggingface_hub import errors, list_repo_files, snapshot_download
-
-    try:
-        files = list_repo_files(name)
-        # Small files first, so that a snapshot with all its weights is a complete one.
-        batches = [_matching(files, (*_SETTINGS, *TOKENIZER_FILES))]
-        if weights:
-            batches.append(_weight_files(files))
-        if all(batches):
-            return [str(snapshot_download(name, allow_patterns=batch)) for batch in batches][-1]
-    except errors.GatedRepoError as error:
+def _local_iteration(run: str, revision: str) -> str:
+    if not _ITERATION.fullmatch(revision):
         raise CheckpointError(
-            f"{name} is gated: accept its terms on Hugging Face and run `hf auth login`"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise CheckpointError(
-            f"{name} is neither a local path nor a Hugging Face model; check the spelling, "
-            "or run `hf auth login` if it is private"
-        ) from error
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CheckpointError(
-            f"{name} is not a local path, and downloading it from Hugging Face failed "
-            f"({reason}); check the spelling and the network"
-        ) from error
-    raise CheckpointError(f"{name} on Hugging Face holds no files in a supported format")
+            f"{run} is local, so revision can only be the number of a Megatron iteration, "
+            f"not {revision!r}"
+        )
+    names = hub_files.iteration_folders(int(revision))
+    for step in (Path(run), *(Path(run, name) for name in names)):
+        if step.name in names and step.is_dir():
+            return str(step)
+    raise CheckpointError(f"{run} has no iteration {revision}: it lacks {' and '.join(names)}")
+
+
+def _fetched(snapshot: Snapshot, needed: Needed, weights: bool) -> Located:
+    if not needed.weights:
+        raise CheckpointError(f"found no weights of {snapshot.name} in a supported format")
+    folder = snapshot.folder / needed.subfolder
+    snapshot.fetch(needed.small)
+    if not snapshot.missing(needed.weights):
+        return Located(str(folder))
+    if weights:
+        from gpt3dist.checkpoint.describing import check_settings
+
+        check_settings(folder, adapter=needed.weights[0] in ADAPTER_FILES)
+        snapshot.fetch(needed.weights)
+    return Located(str(folder), weights)

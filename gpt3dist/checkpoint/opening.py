@@ -13,7 +13,7 @@ import torch
 from gpt3dist.arguments import StrPath, dtype_name
 from gpt3dist.checkpoint.files import listed, read_json
 from gpt3dist.checkpoint.hf import read_hf
-from gpt3dist.checkpoint.locate import resolve, resolve_tokenizer
+from gpt3dist.checkpoint.locate import Revision, resolve, resolve_adapter, resolve_tokenizer
 from gpt3dist.checkpoint.lora import merge_lora
 from gpt3dist.checkpoint.lora_config import ADAPTER_CONFIG
 from gpt3dist.checkpoint.megatron import is_megatron, read_megatron
@@ -29,16 +29,20 @@ from gpt3dist.text import Tokenizer, has_tokenizer, load_tokenizer
 
 
 def open_checkpoint(
-    model: StrPath, *, tokenizer: StrPath | Tokenizer | None = None, lora: StrPath | None = None
+    model: StrPath,
+    *,
+    tokenizer: StrPath | Tokenizer | None = None,
+    lora: StrPath | None = None,
+    revision: Revision = None,
 ) -> Checkpoint:
     """Checks a model's names, shapes and file lengths. Weights are read only when indexed."""
     with one_version() as files:
-        checkpoint = _open(resolve(model), tokenizer, lora)
+        checkpoint = _open(resolve(model, revision), tokenizer, lora)
     return dataclasses.replace(checkpoint, files=files)
 
 
 def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | None) -> Checkpoint:
-    with _blaming(location):
+    with blaming(location):
         checkpoint = _read(location)
         epsilon = checkpoint.config.norm_epsilon
         if not isinstance(epsilon, int | float) or not 0 <= epsilon < 1:
@@ -48,8 +52,8 @@ def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | 
         if checkpoint.padded_from is not None:
             checkpoint = _without_padding(checkpoint, tokenizer)
     if lora is not None:
-        adapter = Path(resolve(lora))
-        with _blaming(adapter):
+        adapter = Path(resolve_adapter(lora))
+        with blaming(adapter):
             checkpoint = _with_tokenizer_in(adapter, merge_lora(checkpoint, adapter))
     if tokenizer is not None:
         checkpoint = _with_tokenizer(checkpoint, tokenizer)
@@ -59,7 +63,7 @@ def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | 
 
 
 @contextlib.contextmanager
-def _blaming(source: StrPath) -> Iterator[None]:
+def blaming(source: StrPath) -> Iterator[None]:
     """Settings files can hold anything, so their absent and ill-typed fields are caught here."""
     try:
         yield

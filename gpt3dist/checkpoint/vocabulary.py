@@ -79,6 +79,9 @@ def ids_with_added_tokens(folder: Path) -> int:
             listing = stream.read(1 << 20).partition('"added_tokens":')[2].lstrip()
         try:
             ids += [token["id"] for token in json.JSONDecoder().raw_decode(listing)[0]]
-        except ValueError:  # the list is not near the top, where the tokenizers library puts it
+        except (
+            ValueError,
+            RecursionError,
+        ):  # the list is not near the top, where the tokenizers library puts it
             ids += [token["id"] for token in read_json(file).get("added_tokens", ())]
     return max(ids, default=-1) + 1

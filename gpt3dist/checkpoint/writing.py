@@ -30,11 +30,19 @@ def fill(path: Path, places: Iterable[tuple[int, Stored]]) -> None:
         list(writers.map(write, places))
 
 
+def require_new_folder(out: Path) -> None:
+    try:
+        taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise CheckpointError(f"cannot write {out}: {error.strerror}") from error
+    if taken:
+        raise CheckpointError(f"{out} already exists; give a new or empty folder")
+
+
 @contextlib.contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """A scratch folder that becomes `out` if the block ends without an error."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise CheckpointError(f"{out} already exists; give a new or empty folder")
+    require_new_folder(out)
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     in_place = out.is_mount() or out == Path.cwd()  # these cannot be replaced by a rename

@@ -1,5 +1,6 @@
 """`gpt3dist inspect`."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -33,14 +34,17 @@ def _size(ctx: click.Context, parameter: click.Parameter, text: str | None) -> i
 def inspect(model: str, memory: int | None, as_json: bool, engine: dict[str, Any]) -> None:
     """Show what a checkpoint is and how it would be split.
 
-    No weights are read and no memory is taken.
+    No weights are downloaded or loaded, and no memory is taken.
     """
     if launched_rank():
         return
     tokenizer, lora = engine.pop("tokenizer", None), engine.pop("lora", None)
-    settings = Settings(**engine).located(model, tokenizer, lora)
+    revision = engine.pop("revision", None)
+    settings = Settings(**engine)
 
-    from gpt3dist.cli import survey  # it imports torch
+    from gpt3dist.checkpoint.describing import describe  # these two import torch
+    from gpt3dist.cli import survey
 
-    found = survey.survey(settings, memory)
+    path, checkpoint = describe(model, revision, tokenizer, lora)
+    found = survey.survey(dataclasses.replace(settings, model=path), checkpoint, memory)
     click.echo(json.dumps(found) if as_json else inert(survey.as_text(found)))

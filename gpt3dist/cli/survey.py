@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpt3dist.checkpoint import open_checkpoint
+from gpt3dist.checkpoint import Checkpoint
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import canonical_tensors
@@ -20,8 +20,7 @@ from gpt3dist.runtime.sizing import shards, size_text, weight_bytes
 _FLOAT, _EXACT_SUM = 4, 8  # bytes; the native back end sums in fp64
 
 
-def survey(settings: Settings, memory: int | None) -> dict[str, Any]:
-    checkpoint = open_checkpoint(settings.model, tokenizer=settings.tokenizer, lora=settings.lora)
+def survey(settings: Settings, checkpoint: Checkpoint, memory: int | None) -> dict[str, Any]:
     config = checkpoint.config
     settings = _planned(settings, config)
     # The Triton back end's pages are as large as the torch one's.
@@ -60,7 +59,7 @@ def _planned(settings: Settings, config: GPT3Config) -> Settings:
     """A plan for GPUs can be made on a host that has none."""
     if not settings.device.startswith("cuda") or settings.backend == "native":
         return settle(settings, config, 1)
-    backend = "torch" if settings.backend == "auto" else settings.backend
+    backend = "triton" if settings.backend == "auto" else settings.backend
     settled = settle(dataclasses.replace(settings, device="cpu", backend=backend), config, 1)
     return dataclasses.replace(settled, device=settings.device)
 

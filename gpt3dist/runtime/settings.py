@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt3dist.arguments import DTYPES, QUANTIZATIONS, integer, one_of
-from gpt3dist.checkpoint import resolve, resolve_tokenizer
+from gpt3dist.checkpoint import resolve, resolve_adapter, resolve_tokenizer
 from gpt3dist.errors import Argument, ArgumentError
 
 MAX_RANKS = 1024
@@ -50,13 +50,13 @@ class Settings:
     def ranks(self) -> int:
         return self.tp * self.pp
 
-    def located(self, model: Any, tokenizer: Any, lora: Any) -> "Settings":
+    def located(self, model: Any, tokenizer: Any, lora: Any, revision: Any = None) -> "Settings":
         """With these as local paths, downloaded if need be."""
         return dataclasses.replace(
             self,
-            model=resolve(model),
+            model=resolve(model, revision),
             tokenizer=None if tokenizer is None else resolve_tokenizer(tokenizer),
-            lora=None if lora is None else resolve(lora),
+            lora=None if lora is None else resolve_adapter(lora),
         )
 
 

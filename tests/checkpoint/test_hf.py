@@ -134,8 +134,36 @@ def test_safetensors_shards_and_a_lost_one(llama, tmp_path):
 
 
 def test_a_stored_head_that_differs_is_used_despite_the_tie(llama, tmp_path):
-    edit_json(saved(llama, tmp_path) / "config.json", tie_word_embeddings=True)
+    model = copy.deepcopy(llama)
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    model.lm_head.weight.data[100:110] += 1
+    edit_json(saved(model, tmp_path) / "config.json", tie_word_embeddings=True)
+    assert_same_logits(tmp_path, model)
+
+
+def test_weights_saved_after_torch_compile(llama, tmp_path):
+    model = copy.deepcopy(llama)
+    model.model.layers[1] = torch.compile(model.model.layers[1])
+    state = torch.compile(model).state_dict()
+    assert "_orig_mod.model.layers.1._orig_mod.mlp.up_proj.weight" in state
+    save_file(state, saved(llama, tmp_path) / "model.safetensors")
     assert_same_logits(tmp_path, llama)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "added_tokens.json"])
+def test_deeply_nested_settings_are_named(llama, name, tmp_path):
+    byte_tokenizer().save(saved(llama, tmp_path))
+    (tmp_path / name).write_text('{"a":' * 100_000)
+    with pytest.raises(CheckpointError, match=f"{name} is nested too deeply"):
+        open_checkpoint(tmp_path)
+
+
+def test_a_librarys_fault_is_not_blamed_on_the_files(llama, tmp_path, monkeypatch):
+    saved(llama, tmp_path)
+    monkeypatch.delattr("mmap.ALLOCATIONGRANULARITY")
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)  # so that opening reads the head
+    with pytest.raises(AttributeError):
+        open_checkpoint(tmp_path)
 
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -168,6 +196,14 @@ def test_a_wrong_tensor_is_named(llama, change, message, tmp_path):
         ({"num_hidden_layers": 10**9}, "layers"),
         ({"rms_norm_eps": "small"}, "norm_epsilon"),
         ({"remove": ["hidden_size"]}, "hidden_size"),
+        ({"max_position_embeddings": 1e15}, "max_position_embeddings"),
+        ({"max_position_embeddings": 10**15}, "max_position_embeddings"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": "2"}, "num_key_value_heads"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"model_type": "mistral", "sliding_window": -5}, "sliding_window"),
+        ({"model_type": "mistral", "sliding_window": 2**32 + 5}, "sliding_window"),
+        ({"model_type": ["llama"]}, "model_type"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
     ],
 )

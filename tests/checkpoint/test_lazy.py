@@ -5,12 +5,11 @@ import random
 import subprocess
 import sys
 
-import huggingface_hub
 import pytest
 import torch
 from checkpoint.samples import DATA, IDS, logits, saved
 
-from gpt3dist.checkpoint import open_checkpoint, resolve, resolve_tokenizer
+from gpt3dist.checkpoint import open_checkpoint, resolve
 from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.errors import CheckpointError
 
@@ -75,23 +74,6 @@ def test_a_cached_name_needs_neither_torch_nor_the_hub_client():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{folder} set()\n"
 
 
-def test_only_needed_files_are_downloaded(monkeypatch, tmp_path):
-    files = ["config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin"]
-    files += ["onnx/config.json", "original/consolidated.00.pth", "README.md"]
-    fetched = []
-
-    def download(name, allow_patterns):
-        fetched.extend(allow_patterns)
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: files)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert resolve("someone/model") == str(tmp_path)
-    assert fetched == files[:3]
-    assert resolve_tokenizer("someone/model") == str(tmp_path)
-    assert fetched[3:] == files[:2]
-
-
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -99,7 +81,7 @@ def test_only_needed_files_are_downloaded(monkeypatch, tmp_path):
         ("gpt3-125m", "random:gpt3-125m"),
         ("./nowhere", "does not exist"),
         ("", "empty"),
-        (DATA, "not a checkpoint.* holds gpt_torch"),
+        (DATA, "not a checkpoint.* holds .*gpt"),
         (DATA / "gpt_torch" / "vocab.json", "is a file"),
     ],
 )

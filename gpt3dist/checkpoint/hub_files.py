@@ -1,0 +1,113 @@
+"""Which files of a repository a model needs. Repositories often hold it several times over."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from gpt3dist.checkpoint.hf_files import ADAPTER_FILES, INDEX, shards_by_tensor, weight_files
+from gpt3dist.checkpoint.hub import Snapshot
+from gpt3dist.errors import CheckpointError
+
+_TOKENIZER = (
+    *("tokenizer.json", "*.model", "*vocab.json", "*merges.txt", "*vocab.txt"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "chat_template.jinja",
+)
+_TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
+_RUN_SETTINGS = ("args.json", "args_override.json", *_TOKENIZER, "tokenizer/*")
+_STEP_SETTINGS = (".metadata", "metadata.json", "common.pt", "run_config.yaml", *_RUN_SETTINGS)
+# Without distrib_optim.pt and DeepSpeed's *_optim_states.pt, which only resume training.
+_STEP_WEIGHTS = ("mp_rank_*/model_optim_rng.pt", "*model_states.pt", "*.distcp")
+
+
+class Needed(NamedTuple):
+    small: list[str]  # settings and tokenizer
+    weights: list[str]
+    subfolder: str = ""  # the one to open
+
+
+def iteration_folders(number: int) -> list[str]:
+    """Megatron-LM's name for it, and Megatron-DeepSpeed's."""
+    return [f"iter_{number:07d}", f"global_step{number}"]
+
+
+def tokenizer_files(snapshot: Snapshot) -> list[str]:
+    return _matching(snapshot, _TOKENIZER)
+
+
+def adapter_files(snapshot: Snapshot) -> Needed:
+    small = [*_matching(snapshot, ["adapter_config.json"]), *tokenizer_files(snapshot)]
+    return Needed(small, [file for file in ADAPTER_FILES if file in snapshot.files][:1])
+
+
+def iteration_files(snapshot: Snapshot, number: int) -> Needed | None:
+    steps = [step for step in iteration_folders(number) if step in _steps(snapshot)]
+    return _step_files(snapshot, steps[0]) if steps else None
+
+
+def model_files(snapshot: Snapshot) -> Needed:
+    """The formats are tried in the order of `open_checkpoint`."""
+    settings = snapshot.read_json("config.json")
+    small = _matching(snapshot, ("config.json", "generation_config.json", *_TOKENIZER))
+    if settings.get("model_type") == "gpt3":
+        ranks = _matching(snapshot, ["model/mp_rank_*_model_states.pt"])
+        small += _matching(snapshot, ["configuration.json"])
+        return Needed(small, ranks or _matching(snapshot, ["pytorch_model.bin"]))
+    for file in weight_files(settings) if settings else ():
+        if file in snapshot.files and file.endswith(INDEX):
+            places = shards_by_tensor(snapshot.read_json(file), snapshot.folder / file)
+            if absent := sorted({*places.values()} - snapshot.files):
+                raise CheckpointError(f"{snapshot.name} lacks {absent[0]}, which {file} names")
+            return Needed(small, sorted({*places.values()}))
+        if file in snapshot.files:
+            return Needed(small, [file])
+    if "params.json" in snapshot.files:
+        small = ["params.json", *tokenizer_files(snapshot)]
+        return Needed(small, _matching(snapshot, ["consolidated.*.pth"]))
+    if steps := _steps(snapshot):
+        return _step_files(snapshot, _latest(snapshot, steps))
+    return adapter_files(snapshot) if "adapter_config.json" in snapshot.files else Needed(small, [])
+
+
+def _matching(snapshot: Snapshot, patterns: Iterable[str], folder: str = "") -> list[str]:
+    """Unlike fnmatch's, a * here matches no slash."""
+    start = f"{folder}/" if folder else ""
+    names = [file.removeprefix(start) for file in snapshot.files if file.startswith(start)]
+    return [
+        start + name
+        for pattern in patterns
+        for name in names
+        if name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+    ]
+
+
+def _steps(snapshot: Snapshot) -> list[str]:
+    """The folders that hold a Megatron iteration; "" is the repository itself."""
+    folders = {"", *(PurePosixPath(file).parts[0] for file in snapshot.files if "/" in file)}
+    return sorted(folder for folder in folders if _matching(snapshot, _STEP_WEIGHTS, folder))
+
+
+def _latest(snapshot: Snapshot, steps: list[str]) -> str:
+    if "" in steps:
+        return ""
+    for tracker in filter(snapshot.files.__contains__, _TRACKERS):
+        snapshot.fetch([tracker])
+        tag = (snapshot.folder / tracker).read_text("utf-8-sig", errors="replace").strip()
+        for step in iteration_folders(int(tag)) if tag.isdecimal() else [tag]:
+            if step in steps:
+                return step
+        raise CheckpointError(f"{tracker} of {snapshot.name} names {tag!r}, which it does not hold")
+    if len(steps) > 1:
+        raise CheckpointError(
+            f"{snapshot.name} holds {', '.join(steps)}; give an iteration's number as the revision"
+        )
+    return steps[0]
+
+
+def _step_files(snapshot: Snapshot, step: str) -> Needed:
+    small = _matching(snapshot, ("generation_config.json", *_RUN_SETTINGS))
+    small += _matching(snapshot, _STEP_SETTINGS, step)
+    # Under any other name, an iteration finds the run's files only if the run is what is opened.
+    named = step.startswith(("iter_", "release", "global_step"))
+    return Needed(small, _matching(snapshot, _STEP_WEIGHTS, step), step if named else "")

@@ -1,0 +1,105 @@
+"""Every key of transformers' and peft's config classes is honoured, harmless or refused."""
+
+import dataclasses
+import inspect
+import re
+
+import peft
+import pytest
+import transformers
+from checkpoint.samples import assert_same_logits, edit_json, saved, tiny
+
+from gpt3dist.checkpoint import hf_keys, lora_config, open_checkpoint
+from gpt3dist.checkpoint.hf_config import FAMILIES
+from gpt3dist.checkpoint.hf_rope import rope_from_hf
+from gpt3dist.errors import CheckpointError
+
+OPTIONAL_READ = re.compile(r'(?:getattr|hasattr)\((?:self\.)?config, "(\w+)"')
+LONGROPE = {"short_factor": [1, 1.5, 2, 2.5], "long_factor": [2, 3, 5, 9]}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_key_of_a_config_class_is_accounted_for(kind):
+    config = transformers.AutoConfig.for_model(kind)
+    keys = {*config.to_dict(), *config.attribute_map}
+    keys |= {field.name for field in dataclasses.fields(config)}
+    model = getattr(transformers, FAMILIES[kind].architecture)
+    keys |= {*OPTIONAL_READ.findall(inspect.getsource(inspect.getmodule(model)))}
+    assert not keys - hf_keys.HONOURED - hf_keys.HARMLESS - hf_keys.REFUSED.keys()
+
+
+def test_every_rope_type_and_key_is_read_or_refused():
+    utilities = transformers.modeling_rope_utils
+    assert {*utilities.ROPE_INIT_FUNCTIONS} == {
+        *("linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+    }
+    with pytest.raises(CheckpointError, match="proportional"):
+        rope_from_hf({"rope_parameters": {"rope_type": "proportional"}}, 8)
+    with pytest.raises(CheckpointError, match="a_later_key"):
+        rope_from_hf({"rope_parameters": {"a_later_key": 2}}, 8)
+
+
+def test_every_key_of_lora_config_is_accounted_for():
+    sets = lora_config.HONOURED, lora_config.HARMLESS, lora_config.REFUSED
+    keys = [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    assert sorted(keys) == sorted(key for group in sets for key in group)
+
+
+@pytest.mark.parametrize("key", hf_keys.REFUSED)
+def test_a_refused_key_is_named(llama, key, tmp_path):
+    value = {"is_causal": False, "per_layer_config": {"0": {}}, "pruned_heads": {"0": [1]}}
+    edit_json(saved(llama, tmp_path) / "config.json", **{key: value.get(key, True)})
+    with pytest.raises(CheckpointError, match=key):
+        open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({key: True} for key in sorted(lora_config.REFUSED)),
+        {"init_lora_weights": "a_later_one"},
+        {"task_type": "SEQ_CLS"},
+    ],
+    ids=str,
+)
+def test_a_refused_adapter_key_is_named(settings, tmp_path):
+    peft.LoraConfig().save_pretrained(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **settings)
+    with pytest.raises(CheckpointError, match=next(iter(settings))):
+        open_checkpoint("random:tiny", lora=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"my_notes": {"run": 7}, "pretraining_tp": 2, "chunk_size_feed_forward": 2}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("llama", {"sliding_window": 3}),
+        ("gpt2", {"num_attention_heads": 2, "reorder_and_upcast_attn": True}),
+        (
+            "mistral",
+            {
+                "sliding_window": 3,
+                "head_dim": 8,
+                "layer_types": ["full_attention", "sliding_attention"] * 2,
+            },
+        ),
+        ("phi3", {"sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"] * 2}),
+        (
+            "phi3",
+            {"rope_scaling": {"type": "yarn", **LONGROPE}, "original_max_position_embeddings": 32},
+        ),
+    ],
+)
+def test_an_edited_config_means_what_it_does_in_transformers(kind, settings, tmp_path):
+    edit_json(saved(tiny(kind), tmp_path) / "config.json", **settings)
+    assert_same_logits(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_the_weight_file_that_the_config_names(llama, tmp_path):
+    (saved(llama, tmp_path) / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    edit_json(
+        saved(tiny("llama", seed=1), tmp_path) / "config.json",
+        transformers_weights="tuned.safetensors",
+    )
+    assert_same_logits(tmp_path, llama)

@@ -9,6 +9,9 @@ from gpt3dist.checkpoint.files import read_json
 from gpt3dist.checkpoint.hf import quantization_scheme, read_config
 from gpt3dist.checkpoint.locate import Revision, locate, locate_adapter, resolve_tokenizer
 from gpt3dist.checkpoint.lora_config import read_adapter_config
+from gpt3dist.checkpoint.megatron import describe_megatron
+from gpt3dist.checkpoint.meta import describe_meta
+from gpt3dist.checkpoint.modelscope import describe_modelscope
 from gpt3dist.checkpoint.opening import blaming, open_checkpoint
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.errors import CheckpointError
@@ -53,9 +56,11 @@ def describe(
 def _described(folder: Path) -> tuple[str, GPT3Config | None]:
     settings = read_json(folder / "config.json", optional=True)
     if settings.get("model_type") == "gpt3":
-        return "modelscope", None
+        return "modelscope", describe_modelscope(folder)
+    if not settings and (folder / "params.json").exists():
+        return "meta", describe_meta(folder)
     if not settings:
-        return "meta" if (folder / "params.json").exists() else "megatron", None
+        return "megatron", describe_megatron(folder)
     dtype = settings.get("dtype") or settings.get("torch_dtype")
     stored: dict[str, Any] = {
         "dtype": dtype if dtype in DTYPES and dtype != "auto" else "float32",

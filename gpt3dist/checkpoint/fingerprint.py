@@ -101,6 +101,7 @@ def further_settings(checkpoint: "Checkpoint") -> dict[str, Any]:
         for field in (dataclasses.fields(holder) if holder else ())
         if field.name not in hashed and (value := getattr(holder, field.name)) != field.default
     }
+    found |= {name: getattr(config, name) for name in checkpoint.fingerprinted if name in _CONFIG}
     found |= {"generation": checkpoint.generation, "end ids": checkpoint.ends_and_begin()[0]}
     return json.loads(json.dumps(found, default=repr))
 

@@ -8,7 +8,7 @@ from gpt3dist.checkpoint.hf_keys import check_keys
 from gpt3dist.checkpoint.hf_rope import rope_context, rope_from_hf, rope_to_hf
 from gpt3dist.checkpoint.naming import MOST_LAYERS, Naming
 from gpt3dist.errors import CheckpointError, unsupported
-from gpt3dist.model.config import MOST_POSITIONS, GPT3Config
+from gpt3dist.model.config import MOST_HEADS, MOST_POSITIONS, GPT3Config
 from gpt3dist.ops.interface import Activation
 
 Settings = Mapping[str, Any]
@@ -55,7 +55,7 @@ _LLAMA_FIELDS = {
 _DERIVED = ("n_inner", "num_key_value_heads", "head_dim", "attention_dropout")  # when null
 _LARGEST = {
     **dict.fromkeys(("vocab_size", "hidden_size", "ffn_hidden_size"), 1 << 24),
-    **dict.fromkeys(("num_attention_heads", "num_kv_heads", "head_size"), 1 << 16),
+    **dict.fromkeys(("num_attention_heads", "num_kv_heads", "head_size"), MOST_HEADS),
     "num_layers": MOST_LAYERS,
     "max_positions": MOST_POSITIONS,
 }

@@ -6,6 +6,7 @@ from typing import Literal
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import Activation
 
+MOST_HEADS = 1 << 16  # a mistyped count would fill memory with a table for each head
 MOST_POSITIONS = 1 << 24  # RoPE takes positions in fp32, which holds no larger integer exactly
 
 
@@ -51,6 +52,8 @@ class GPT3Config:
             value = getattr(self, name)
             if type(value) is not int or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if self.num_attention_heads > MOST_HEADS:
+            raise ValueError(f"num_attention_heads must be at most {MOST_HEADS:,}")
         if self.max_positions > MOST_POSITIONS:
             raise ValueError(
                 f"max_position_embeddings must be at most {MOST_POSITIONS:,}, "

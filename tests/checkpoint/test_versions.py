@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from checkpoint.samples import DATA, assert_same_logits, assert_same_tensors, saved, tiny
+from parallel.thread_ranks import on_ranks
 
 from gpt3dist import Generator, GPT3Model
 from gpt3dist.checkpoint import export, hf, open_checkpoint
@@ -72,6 +73,18 @@ def test_files_that_cannot_be_kept_open_are_checked_by_name(folders, llama, monk
     rename_over(*folders)
     with pytest.raises(CheckpointError, match="changed while"):
         checkpoint.fingerprint()
+
+
+def test_training_ranks_may_open_copies_but_not_different_weights(folders, tmp_path):
+    def load(*places):
+        def rank(group):
+            return GPT3Model.from_pretrained(places[group.rank], tp_group=group, device="cpu")
+
+        return on_ranks(2, rank)
+
+    assert len(load(folders[0], shutil.copytree(folders[0], tmp_path / "copy"))) == 2
+    with pytest.raises(CheckpointError, match="different versions"):
+        load(*folders)
 
 
 def test_a_trained_model_saves_after_its_source_is_gone(folders, tmp_path):

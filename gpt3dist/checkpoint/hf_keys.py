@@ -37,6 +37,7 @@ HARMLESS = {
     # Classification heads, whose tensors would be refused.
     *("id2label", "label2id", "problem_type", "summary_type", "summary_use_proj"),
     *("summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
+    *("summary_last_dropout", "classifier_dropout", "hidden_dropout"),
 }
 # Each with the only value, besides null, that describes a supported model.
 REFUSED: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import resource
 from pathlib import Path
 
 import pytest
@@ -194,3 +195,16 @@ def test_what_cannot_be_written_is_refused(checkpoint, options, message, tmp_pat
     with pytest.raises(ValueError, match=message):
         export(checkpoint, tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron", "modelscope"])
+@pytest.mark.parametrize("room", [100, 5_000, 300_000])
+def test_a_write_that_fails_is_one_line_and_leaves_nothing(to, room, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(CheckpointError, match=r"^cannot write .*out: File too large$"):
+            convert("random:tiny", tmp_path / "out", to=to)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not any(tmp_path.iterdir())

@@ -1,6 +1,5 @@
 """The ids that a model may choose, and those that end its text."""
 
-
 import pytest
 import torch
 from checkpoint.samples import edit_json, saved, tiny

@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ class _Beam:
     trail: list[tuple[float, Any]]  # each token's log-probability and top ones, if wanted
     constraint: Constraint | None
     tail: bytes  # the stop strings' state
+
+
+_parent = attrgetter("parent")
 
 
 class BeamGroup(SequenceGroup):
@@ -133,8 +137,10 @@ class BeamGroup(SequenceGroup):
             self._finish()
             return
         first = len(self.prompt) // PAGE_TOKENS
-        own = [tables[:, first:].ravel().tolist() for tables in self._all_tables()]
-        self.kv.free(self, self._prompt_table.pages[:first], *own)
+        live = self._tables[:, first:].ravel().tolist()
+        if self._trailing:
+            live += self._trailing_tables[:, first:].ravel().tolist()
+        self.kv.free(self, self._prompt_table.pages[:first], live)
         if self.request.on_chunk:
             self._stream()
 
@@ -143,11 +149,8 @@ class BeamGroup(SequenceGroup):
         self._tables, self._rows = np.array([pages], np.int32), [row]
         self.request_tokens(step)
 
-    def _all_tables(self) -> tuple[np.ndarray, ...]:
-        return (self._tables, self._trailing_tables) if self._trailing else (self._tables,)
-
     def _sequences(self) -> list[tuple[array, Iterable[int]]]:
-        tables = (table for tables in self._all_tables() for table in tables)
+        tables = chain(self._tables, self._trailing_tables)
         return [(b.tokens, t) for b, t in zip(self._beams + self._trailing, tables, strict=False)]
 
     def _resume(self, tables: list[array]) -> None:
@@ -191,18 +194,15 @@ class BeamGroup(SequenceGroup):
 
     def _advance(self, running: list[_Beam], length: int) -> None:
         """Make `running`, best first, the beams. Each takes its parent's page table."""
-        parents = [beam.parent for beam in running]
-        split = self._leaders if length + 1 == self.request.budget else len(running)
-        if split < len(running):
-            order = sorted(range(split, len(running)), key=parents.__getitem__)
-            self._trailing = [running[rank] for rank in order]
-            self._trailing_tables = self._tables.take([parents[rank] for rank in order], 0)
-            del parents[split:]
-        order = sorted(range(len(parents)), key=parents.__getitem__)
-        self._beams, self._rows = [running[rank] for rank in order], ()
-        self._tables = self._tables.take(sorted(parents), 0)
+        if length + 1 == self.request.budget and len(running) > self._leaders:
+            self._trailing = sorted(running[self._leaders :], key=_parent)
+            self._trailing_tables = self._tables.take([*map(_parent, self._trailing)], 0)
+            del running[self._leaders :]
+        self._beams, self._rows = sorted(running, key=_parent), ()
+        self._tables = self._tables.take([*map(_parent, self._beams)], 0)
         if self._overlapped:  # the GPU has given the survivors their rows and pages by rank
             (row, pages), self._overlapped = self._overlapped, None
+            order = sorted(range(len(running)), key=[*map(_parent, running)].__getitem__)
             full_pages = (len(self.prompt) + length - 1) // PAGE_TOKENS
             self._tables = _with_column(self._tables[:, :full_pages], pages.take(order))
             self._rows = [row + rank for rank in order]

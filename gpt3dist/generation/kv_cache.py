@@ -82,23 +82,28 @@ class KVCacheManager:
             pages.extend(self.allocate(owner, missing))
 
     def fork(self, owner: Hashable, last_pages: list[int], copies: array) -> list[int]:
-        """Copy-on-write for partly filled last pages, whose sharers are adjacent in the list.
+        """Copy-on-write for sequences' partly filled last pages. Returns a page for each.
 
-        The first sharer keeps the page. Each (source, destination) is added to `copies`.
+        The first to share a page keeps it. Each (source, destination) is added to `copies`.
         """
-        sharers = [i for i in range(1, len(last_pages)) if last_pages[i] == last_pages[i - 1]]
-        for index, page in zip(sharers, self.allocate(owner, len(sharers)), strict=True):
-            copies.extend((last_pages[index], page))
-            last_pages[index] = page
+        unclaimed = set(last_pages)
+        new = self.allocate(owner, len(last_pages) - len(unclaimed))
+        for index, page in enumerate(last_pages):
+            if page in unclaimed:
+                unclaimed.remove(page)
+            else:
+                last_pages[index] = new.pop()
+                copies.extend((page, last_pages[index]))
         return last_pages
 
     def free(self, owner: Hashable, *kept: Iterable[int]) -> None:
         """Take back the owner's pages, except those in `kept`."""
-        freed = self._held[owner].difference(*kept)
-        if kept:
-            self._held[owner] -= freed
-        else:
-            del self._held[owner]
+        held = self._held[owner] if kept else self._held.pop(owner, set())
+        freed = held.difference(*kept)
+        held -= freed
+        if self._by_page.keys().isdisjoint(freed):
+            self._free += freed
+            return
         cached = self._by_page.keys() & freed
         self._free += freed - cached
         # Last page first, so that a prefix is evicted after its continuations.

@@ -2,8 +2,8 @@
 
 import struct
 from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,9 +37,7 @@ NO_EDITS: Edits = _EDITS.unpack(PACKED_NO_EDITS)
 _WORD = 2**64 - 1
 _VECTORIZED_KEYS = 16  # from this many on, NumPy's calls cost less than Python's integers
 
-
-def ints(values: Any = ()) -> array:
-    return array("i", values)
+ints: Callable[..., array] = partial(array, "i")
 
 
 def noise_state(stream: int, position: int) -> int:
@@ -165,13 +163,15 @@ class SchedulerOutput:
         return Plan.build(*parts, draft, rope_rows, rope_lengths)
 
 
-@dataclass(slots=True)
 class SamplerOutput:
     """What a SchedulerOutput asked for, on the host."""
 
     logits: Logits  # for sampling again; valid only if no later step has been queued
-    tokens: list[int] = field(default_factory=list)  # one for each record of `samples`
-    logprobs: list[float] = field(default_factory=list)
-    candidates: list[list[Any]] = field(default_factory=list)  # the fields of Candidates
-    top_logprobs: dict[int, Alternatives] = field(default_factory=dict)  # by output row
-    scored_logprobs: list[float] = field(default_factory=list)
+    tokens: list[int]  # one for each record of `samples`
+    logprobs: list[float]
+    candidates: list[list[Any]]  # the fields of Candidates
+    top_logprobs: dict[int, Alternatives]  # by output row
+    scored_logprobs: list[float]
+
+    def __init__(self, logits: Logits) -> None:
+        self.logits, self.top_logprobs, self.scored_logprobs = logits, {}, []

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import random
 import zlib
 from collections import Counter, deque
@@ -235,7 +234,7 @@ def count_equal_results(requests, twins):
     return len(pairs)
 
 
-SEEDS = range(int(os.environ.get("GPT3DIST_TEST_SEEDS", 45)))
+SEEDS = range(45)
 
 
 def test_every_row_reads_its_own_history():

@@ -61,7 +61,7 @@ class Executor(ABC):
         logits, self._queued_logits = self._queued_logits or self.forward(), None
         sampler = cast(QueuedLogits, logits) if next_step else _SynchronousSampler(logits)
         output = SamplerOutput(logits)
-        samples = candidates = top = None
+        samples = candidates = top = next_logits = None
         if step.scored_rows:
             rows, targets = (np.array(x, np.int32) for x in (step.scored_rows, step.scored_tokens))
             output.scored_logprobs = logits.logprobs(rows, targets).tolist()
@@ -76,7 +76,7 @@ class Executor(ABC):
             top = sampler.queue_best(Rules(records), np.ones_like(counts), counts, ())
         if next_step:
             self.submit(next_step)
-            self._queued_logits = self.forward()
+            next_logits = self.forward()
         if samples:
             tokens, logprobs = samples()
             output.tokens, output.logprobs = tokens.tolist(), logprobs.tolist()
@@ -86,6 +86,7 @@ class Executor(ABC):
             found = top()
             pairs = zip(found.tokens.tolist(), found.logprobs.tolist(), strict=True)
             output.top_logprobs = {row: list(islice(pairs, n)) for row, n in wanted.items()}
+        self._queued_logits = next_logits  # only now, since an error loses both steps
         return output
 
     @abstractmethod

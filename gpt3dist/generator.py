@@ -43,6 +43,7 @@ class Generator:
     """A model split over `tp * pp` processes. Calls from any thread share its batches.
 
     `model` is a folder in any supported format, a Hugging Face name or `random:PRESET`.
+    `revision` is a Hub branch, tag or commit, or the number of a Megatron iteration.
     `threads` is for each rank. `kv_memory` is a size such as "2GiB" or a fraction of the free
     memory. `speculate` changes speed only. The options of the methods are those of `Options`.
     """
@@ -51,6 +52,7 @@ class Generator:
         self,
         model: StrPath,
         *,
+        revision: str | int | None = None,
         tp: int = 1,
         pp: int = 1,
         device: str = "auto",
@@ -74,7 +76,7 @@ class Generator:
             backend=backend,
             threads=threads,
         )
-        self._adopt(start_engine(settings.located(model, tokenizer, lora), speculating))
+        self._adopt(start_engine(settings.located(model, tokenizer, lora, revision), speculating))
 
     @classmethod
     def from_megatron(

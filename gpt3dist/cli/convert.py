@@ -23,7 +23,7 @@ from gpt3dist.runtime.launcher import launched_rank
 @click.option(
     "--tp", type=click.IntRange(1), default=1, help="Shards to write (megatron and modelscope)."
 )
-@some_generator_flags("dtype", "quantize", "lora", "tokenizer")
+@some_generator_flags("revision", "dtype", "quantize", "lora", "tokenizer")
 def convert(model: str, out: str, to: str, tp: int, engine: dict[str, Any]) -> None:
     """Export a model in another format.
 

@@ -17,6 +17,7 @@ Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
 _GENERATOR: dict[str, dict[str, Any]] = {
+    "revision": {"help": "A Hub branch, tag or commit, or the number of a Megatron iteration."},
     "tp": {"type": int, "help": "Tensor-parallel ranks; any number works.  [default: 1]"},
     "pp": {"type": int, "help": "Pipeline stages.  [default: 1]"},
     "device": {"help": "auto, cpu, cuda or cuda:N."},
@@ -31,7 +32,7 @@ _GENERATOR: dict[str, dict[str, Any]] = {
         "type": click.Choice(["auto", "true", "false"], case_sensitive=False),
         "metavar": "[auto|false]",
         "callback": lambda ctx, parameter, value: value and value != "false",
-        "help": "Guess tokens ahead; it changes speed only.",
+        "help": "Speculative decoding; it changes speed only.",
     },
 }
 

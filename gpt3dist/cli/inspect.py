@@ -30,7 +30,9 @@ def _size(ctx: click.Context, parameter: click.Parameter, text: str | None) -> i
     help="What each rank will have, such as 80GiB.  [default: what is free on this host]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
-@some_generator_flags("tp", "pp", "device", "dtype", "quantize", "backend", "tokenizer", "lora")
+@some_generator_flags(
+    "revision", "tp", "pp", "device", "dtype", "quantize", "backend", "tokenizer", "lora"
+)
 def inspect(model: str, memory: int | None, as_json: bool, engine: dict[str, Any]) -> None:
     """Show what a checkpoint is and how it would be split.
 

@@ -101,14 +101,10 @@ class Settings:
         for key in (*ROLES, *_EXTRA):
             value = self.options.get(key)
             for entry in value if isinstance(value, list) else [value]:
-                flagged = isinstance(entry, dict) and any(map(entry.get, _MATCHING[:3]))
-                new = (
-                    flagged
-                    and entry.get("content")
-                    and isinstance(entry["content"], str)
-                    and entry["content"] not in known
-                )
-                if new and self.recent(key, None):
+                if not (isinstance(entry, dict) and any(map(entry.get, _MATCHING[:3]))):
+                    continue
+                name = entry.get("content")
+                if name and isinstance(name, str) and name not in known and self.recent(key, None):
                     found.append(entry)
         return found
 

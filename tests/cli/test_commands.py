@@ -3,6 +3,7 @@ import json
 import logging
 
 import pytest
+from checkpoint.samples import DATA
 from click.testing import CliRunner
 
 from gpt3dist import Generator
@@ -161,3 +162,18 @@ def test_only_rank_0_inspects_or_converts(tmp_path, monkeypatch):
     assert not run("inspect", "random:tiny").output
     assert not run("convert", "random:tiny", tmp_path / "out").output
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["generate", "batch", "inspect", "convert"])
+def test_a_revision_reaches_the_checkpoint(command, tmp_path):
+    model, prompts = DATA / "gpt_torch", tmp_path / "in.txt"
+    prompts.write_text("a\n")
+    engine = ["--model", model, "--threads", 1, "--max-new-tokens", 1]
+    arguments = {
+        "generate": [*engine, "--prompt", "a"],
+        "batch": [prompts, "-o", tmp_path / "out.jsonl", *engine],
+        "inspect": [model],
+        "convert": [model, tmp_path / "out"],
+    }[command]
+    assert "77" in run(command, *arguments, "--revision", 77, status=2).stderr
+    run(command, *arguments, "--revision", 10)

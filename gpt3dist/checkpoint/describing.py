@@ -1,6 +1,7 @@
 """What a model's settings files tell, while its weights are still on the Hub."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +20,25 @@ from gpt3dist.model.config import GPT3Config
 from gpt3dist.text import has_tokenizer, load_tokenizer
 
 
-def check_settings(folder: Path, *, adapter: bool) -> None:
+def check_settings(folder: Path, format_name: str) -> None:
     """Refuses what can be refused before a download."""
     with blaming(folder):
-        read_adapter_config(folder) if adapter else _described(folder)
+        _READERS[format_name](folder)
 
 
 def describe(
     model: StrPath, revision: Revision, tokenizer: StrPath | None, lora: StrPath | None
 ) -> tuple[str, Checkpoint]:
     """Its path, and the checkpoint; without tensors if they would have to be downloaded."""
-    path, has_weights = locate(model, revision, weights=False)
+    path, remote = locate(model, revision, weights=False)
     if lora is not None:
-        lora, has_adapter = locate_adapter(lora, weights=False)
-        check_settings(Path(lora), adapter=True)
-        lora = lora if has_adapter else None  # merging changes no layer's size
-    if has_weights:
+        lora, remote_adapter = locate_adapter(lora, weights=False)
+        check_settings(Path(lora), "adapter")
+        lora = None if remote_adapter else lora  # merging changes no layer's size
+    if remote is None:
         return path, open_checkpoint(path, tokenizer=tokenizer, lora=lora)
     with blaming(path):
-        name, config = _described(Path(path))
+        config = _READERS[remote](Path(path))
     if config is None:
         raise CheckpointError(
             f"{model} does not describe a model outside its weight files, and inspect downloads "
@@ -47,23 +48,32 @@ def describe(
     return path, Checkpoint(
         config=config,
         tensors={},
-        format=name,
+        format=remote,
         saved_layout="not downloaded; the figures follow from its settings",
         tokenizer=(lambda: load_tokenizer(home)) if has_tokenizer(home) else None,
     )
 
 
-def _described(folder: Path) -> tuple[str, GPT3Config | None]:
-    settings = read_json(folder / "config.json", optional=True)
-    if settings.get("model_type") == "gpt3":
-        return "modelscope", describe_modelscope(folder)
-    if not settings and (folder / "params.json").exists():
-        return "meta", describe_meta(folder)
-    if not settings:
-        return "megatron", describe_megatron(folder)
+def _describe_hf(folder: Path) -> GPT3Config:
+    settings = read_json(folder / "config.json")
     dtype = settings.get("dtype") or settings.get("torch_dtype")
     stored: dict[str, Any] = {
         "dtype": dtype if dtype in DTYPES and dtype != "auto" else "float32",
         "quantization": "int8" if quantization_scheme(settings) else None,
     }
-    return "hf", dataclasses.replace(read_config(settings), **stored)
+    return dataclasses.replace(read_config(settings), **stored)
+
+
+def _describe_iteration(folder: Path) -> GPT3Config | None:
+    """An iteration that has no small files has no folder in the cache yet, but its run may."""
+    present = next(filter(Path.is_dir, (folder, folder.parent)), None)
+    return describe_megatron(present) if present else None
+
+
+_READERS: dict[str, Callable[[Path], Any]] = {
+    "hf": _describe_hf,
+    "megatron": _describe_iteration,
+    "meta": describe_meta,
+    "modelscope": describe_modelscope,
+    "adapter": read_adapter_config,
+}

@@ -22,6 +22,7 @@ _STEP_WEIGHTS = ("mp_rank_*/model_optim_rng.pt", "*model_states.pt", "*.distcp")
 
 
 class Needed(NamedTuple):
+    format: str  # as in Checkpoint, or "adapter"
     small: list[str]  # settings and tokenizer
     weights: list[str]
     subfolder: str = ""  # the one to open
@@ -38,7 +39,7 @@ def tokenizer_files(snapshot: Snapshot) -> list[str]:
 
 def adapter_files(snapshot: Snapshot) -> Needed:
     small = [*_matching(snapshot, ["adapter_config.json"]), *tokenizer_files(snapshot)]
-    return Needed(small, [file for file in ADAPTER_FILES if file in snapshot.files][:1])
+    return Needed("adapter", small, [file for file in ADAPTER_FILES if file in snapshot.files][:1])
 
 
 def iteration_files(snapshot: Snapshot, number: int) -> Needed | None:
@@ -53,21 +54,26 @@ def model_files(snapshot: Snapshot) -> Needed:
     if settings.get("model_type") == "gpt3":
         ranks = _matching(snapshot, ["model/mp_rank_*_model_states.pt"])
         small += _matching(snapshot, ["configuration.json"])
-        return Needed(small, ranks or _matching(snapshot, ["pytorch_model.bin"]))
+        return Needed("modelscope", small, ranks or _matching(snapshot, ["pytorch_model.bin"]))
     for file in weight_files(settings) if settings else ():
         if file in snapshot.files and file.endswith(INDEX):
             places = shards_by_tensor(snapshot.read_json(file), snapshot.folder / file)
             if absent := sorted({*places.values()} - snapshot.files):
                 raise CheckpointError(f"{snapshot.name} lacks {absent[0]}, which {file} names")
-            return Needed(small, sorted({*places.values()}))
+            return Needed("hf", small, sorted({*places.values()}))
         if file in snapshot.files:
-            return Needed(small, [file])
+            return Needed("hf", small, [file])
     if "params.json" in snapshot.files:
         small = ["params.json", *tokenizer_files(snapshot)]
-        return Needed(small, _matching(snapshot, ["consolidated.*.pth"]))
+        return Needed("meta", small, _matching(snapshot, ["consolidated.*.pth"]))
     if steps := _steps(snapshot):
         return _step_files(snapshot, _latest(snapshot, steps))
-    return adapter_files(snapshot) if "adapter_config.json" in snapshot.files else Needed(small, [])
+    if adapter := snapshot.read_json("adapter_config.json"):
+        base = adapter.get("base_model_name_or_path") or "its base"
+        raise CheckpointError(
+            f"{snapshot.name} is an adapter; pass it as --lora, with {base} as the model"
+        )
+    return Needed("hf", small, [])
 
 
 def _matching(snapshot: Snapshot, patterns: Iterable[str], folder: str = "") -> list[str]:
@@ -110,4 +116,6 @@ def _step_files(snapshot: Snapshot, step: str) -> Needed:
     small += _matching(snapshot, _STEP_SETTINGS, step)
     # Under any other name, an iteration finds the run's files only if the run is what is opened.
     named = step.startswith(("iter_", "release", "global_step"))
-    return Needed(small, _matching(snapshot, _STEP_WEIGHTS, step), step if named else "")
+    return Needed(
+        "megatron", small, _matching(snapshot, _STEP_WEIGHTS, step), step if named else ""
+    )

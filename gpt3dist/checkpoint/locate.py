@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from gpt3dist.arguments import StrPath
 from gpt3dist.checkpoint import hub_files
-from gpt3dist.checkpoint.hf_files import ADAPTER_FILES
 from gpt3dist.checkpoint.hub import Snapshot, cached_commit, open_snapshot
 from gpt3dist.checkpoint.hub_files import Needed
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX, PRESETS
@@ -21,11 +20,11 @@ _ITERATION = re.compile(r"[0-9]{1,18}")
 
 class Located(NamedTuple):
     path: str
-    has_weights: bool = True  # false if some are on the Hub only
+    remote_format: str | None = None  # set if weights are still on the Hub
 
 
 def resolve(model: StrPath, revision: Revision = None) -> str:
-    """A `random:PRESET` unchanged, or the absolute path of a model or adapter.
+    """A `random:PRESET` unchanged, or the absolute path of a model.
 
     Whatever a Hugging Face name needs and the cache lacks is downloaded. `revision` is a branch,
     tag or commit there, or the number of a Megatron iteration.
@@ -34,7 +33,7 @@ def resolve(model: StrPath, revision: Revision = None) -> str:
 
 
 def resolve_adapter(adapter: StrPath) -> str:
-    """Like `resolve`, but it leaves a merged model that the repository may hold as well."""
+    """Like `resolve`, for an adapter. A merged model in the same repository is not fetched."""
     return locate_adapter(adapter, weights=True).path
 
 
@@ -115,6 +114,6 @@ def _fetched(snapshot: Snapshot, needed: Needed, weights: bool) -> Located:
     if weights:
         from gpt3dist.checkpoint.describing import check_settings
 
-        check_settings(folder, adapter=needed.weights[0] in ADAPTER_FILES)
+        check_settings(folder, needed.format)
         snapshot.fetch(needed.weights)
-    return Located(str(folder), weights)
+    return Located(str(folder), None if weights else needed.format)

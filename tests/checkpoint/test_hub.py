@@ -173,6 +173,25 @@ def test_an_adapter_comes_without_the_merged_model_beside_it(hub, folder):
     assert hub.take_downloads() == ["adapter_config.json", "adapter_model.safetensors", *TOKENIZER]
 
 
+def test_an_adapter_given_as_the_model_is_not_fetched(hub, tmp_path):
+    peft.get_peft_model(tiny("llama"), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    hub.publish(NAME, tmp_path / "adapter")
+    with pytest.raises(CheckpointError, match="pass it as --lora"):
+        resolve(NAME)
+    assert hub.take_downloads() == ["adapter_config.json"]
+
+
+def test_inspect_reads_a_megatron_iteration_from_its_small_files(hub):
+    def run(name):
+        hub.publish(name, DATA / name.partition("/")[2])
+        return CliRunner().invoke(inspect, [name, "--json", "--revision", "10"])
+
+    expected = open_checkpoint(DATA / "llama_torch_dist").config.hidden_size
+    assert json.loads(run("someone/llama_torch_dist").stdout)["config"]["hidden_size"] == expected
+    assert "downloads no weights" in str(run("someone/gpt_torch").exception)
+    assert not [file for file in hub.downloads if file.endswith((".distcp", "optim_rng.pt"))]
+
+
 def test_inspect_fetches_no_weights_and_gives_the_same_figures(hub, folder):
     def figures(model):
         arguments = [str(model), "--json", "--tp", "2", "--memory", "1GiB"]

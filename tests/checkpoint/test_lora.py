@@ -78,15 +78,18 @@ def test_adapter_matches_peft(name, tmp_path):
     assert not torch.allclose(logits(base), logits(model), atol=0.01)
 
 
+@pytest.mark.parametrize("tokens", [None, [VOCABULARY + 2, 0]])
 @pytest.mark.parametrize("settings", [{}, TIED])
-def test_grown_vocabulary_in_a_bin_file(settings, tmp_path):
+def test_grown_vocabulary_in_a_bin_file(settings, tokens, tmp_path):
     base = saved(model := tiny("llama", **settings), tmp_path / "base")
     model.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
     options = {"save_embedding_layers": True, "safe_serialization": False}
-    adapter = saved(model := adapted(model), tmp_path / "adapter", **options)
+    model = adapted(model, trainable_token_indices=tokens)
+    adapter = saved(model, tmp_path / "adapter", **options)
     checkpoint = open_checkpoint(base, lora=adapter)
     assert_same_logits(checkpoint, model, [*IDS, VOCABULARY + 2])
-    assert checkpoint.config.tied_head == bool(settings)
+    if tokens is None:
+        assert checkpoint.config.tied_head == bool(settings)
 
 
 @pytest.fixture

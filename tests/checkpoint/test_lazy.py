@@ -81,7 +81,7 @@ def test_a_cached_name_needs_neither_torch_nor_the_hub_client():
         ("gpt3-125m", "random:gpt3-125m"),
         ("./nowhere", "does not exist"),
         ("", "empty"),
-        (DATA, "not a checkpoint.* holds .*gpt"),
+        (DATA.parent / "bench", "not a checkpoint.* holds .*test_bench"),
         (DATA / "gpt_torch" / "vocab.json", "is a file"),
     ],
 )

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
 
-from gpt3dist.ops.triton import backend
+from gpt3dist.ops.triton import backend, graphs
 
 WAITING = {"item", "tolist", "nonzero", "equal", "__bool__", "__int__", "__float__", "__index__"}
 PLACE = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
@@ -50,7 +50,7 @@ def wait(cause="synchronize"):
 
 def run_on_card(function, *args, **kwargs):
     result = function(*args, **kwargs)
-    inputs, outputs = tensors_in(args), tensors_in(result)
+    inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
     if card.tape is not None:
         card.tape.append((partial(function, *args, **kwargs), outputs))
     for tensor in outputs:
@@ -112,7 +112,7 @@ class CudaRules(TorchFunctionMode):
         if there and name in {*WAITING, "tensor"}:
             wait(name)
         if dtype := there and kwargs.pop("out_dtype", None):
-            return run_on_card(lambda a, b: function(a.to(dtype), b.to(dtype)), *args)
+            return run_on_card(lambda a, b: function(a.to(dtype), b.to(dtype), **kwargs), *args)
         pinned = kwargs.pop("pin_memory", False)
         result = run_on_card(function, *args, **kwargs) if there else function(*args, **kwargs)
         if pinned:
@@ -134,22 +134,18 @@ class Stream:
 
 
 class Graph:
+    def capture_begin(self, pool, capture_error_mode):
+        card.tape = self.tape = []
+
+    def capture_end(self):
+        card.tape = None
+
     def replay(self):
         with torch._C.DisableTorchFunction():
             for operation, outputs in self.tape:
                 for output, new in zip(outputs, tensors_in(operation()), strict=True):
                     if output.data_ptr() != new.data_ptr():
                         output.copy_(new)
-
-
-@contextlib.contextmanager
-def capture(graph, *_):
-    wait("a capture")
-    card.tape = graph.tape = []
-    try:
-        yield
-    finally:
-        card.tape = None
 
 
 def launch(kernel, *args, _interpret=GridExecutor.__call__, **kwargs):
@@ -171,14 +167,17 @@ def pytest_configure():
         "device_count": 1,
         "mem_get_info": (8 << 30, 8 << 30),
         "get_device_capability": (9, 0),
-        "get_device_properties": SimpleNamespace(multi_processor_count=4),
+        "get_device_properties": SimpleNamespace(
+            multi_processor_count=4, shared_memory_per_block_optin=227 << 10, major=9
+        ),
         **dict.fromkeys(["stream", "device_of"], contextlib.nullcontext()),
-        **dict.fromkeys(["set_device", "empty_cache", "graph_pool_handle"]),
+        **dict.fromkeys(["set_device", "empty_cache", "graph_pool_handle", "current_blas_handle"]),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     torch.cuda.Stream = torch.cuda.current_stream = Stream
-    torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.synchronize = Graph, capture, wait
+    torch.cuda.CUDAGraph, torch.cuda.synchronize = Graph, wait
+    graphs._default_generator_set_aside = contextlib.nullcontext  # a CPU build has no generator
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(card, "may_wait", mode != "error")
     GridExecutor.__call__, threading.Thread.run, backend.INTERPRETED = launch, run_thread, False
     os.environ["GPT3DIST_TEST_DEVICE"] = "cuda"

@@ -9,14 +9,17 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from gpt3dist.bench.gpu_device import measure_device
 from gpt3dist.bench.workloads import WORKLOADS, PromptSource, Workload
 from gpt3dist.checkpoint import open_checkpoint
+from gpt3dist.errors import EngineError
 from gpt3dist.generator import Generator
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.text import byte_tokenizer
@@ -25,6 +28,7 @@ WORKLOAD_MODEL = "gpt3-1.3b"
 LARGE_BATCH = Workload("large batch", (128,) * 512, 128)
 WIDE_BEAM = Workload("wide beam", (1000,), 3, beam_width=256)
 _REPEATS = 3
+_MOST_GAP = 0.1  # between bf16 log-probabilities; a wrong page or mask gives about 0.5
 
 Figures = Iterator[tuple[str, float | str]]
 Call = Callable[[Workload, list[list[int]]], object]
@@ -69,26 +73,31 @@ class Bench:
                 yield f"{cache}/{workload.name}", seconds
 
     def _time(self, call: Call, workload: Workload) -> float:
-        """The best wall time on fresh prompts, after a call that compiles and captures."""
+        """The best wall time on fresh prompts, after a call that compiles and one that captures."""
         workload, times = self._sized(workload), []
-        for _ in range(1 if self._rehearsal else 1 + _REPEATS):
+        for _ in range(1 if self._rehearsal else 2 + _REPEATS):
             prompts = self._source.prompts(workload)
             start = time.perf_counter()
             call(workload, prompts)
             times.append(time.perf_counter() - start)
         return min(times[-_REPEATS:])
 
-    def _engine(self, preset: str) -> Generator:
-        gc.collect()  # torch would keep the last engine's memory, and the card would look full
+    @contextmanager
+    def _engine(self, preset: str) -> Iterator[Generator]:
+        gc.collect()  # torch would keep the last engine's memory, and the GPU would look full
         torch.cuda.empty_cache()
         kv_memory = "18GiB" if preset == "llama-8b" else "4GiB"  # the large batch takes 16
-        return Generator(
+        with Generator(
             f"random:{self._preset(preset)}",
             backend="triton",
             device=self._device.type,
             dtype="bfloat16",
             kv_memory="4MiB" if self._rehearsal else kv_memory,
-        )
+        ) as engine:
+            yield engine
+            for name in ("decode", "batch", "beam-long"):
+                workload = self._sized(WORKLOADS[name])
+                _check_logprobs(engine, workload, self._source.prompts(workload))
 
     def _step_bytes(self, preset: str) -> int:
         """The bf16 weights that a decode step reads. It only looks a row up in an embedding."""
@@ -112,6 +121,17 @@ class Bench:
 
 def _generate(engine: Generator, workload: Workload, prompts: list[list[int]]) -> None:
     workload.check_complete([x.tokens for x in engine.generate(prompts, **workload.options())])
+
+
+def _check_logprobs(engine: Generator, workload: Workload, prompts: list[list[int]]) -> None:
+    """Decoding must agree with scoring, which runs other kernels on KV pages of its own."""
+    results = engine.generate(prompts, logprobs=True, **workload.options())
+    scores = engine.score([[*prompts[result.index], *result.tokens] for result in results])
+    for result, score in zip(results, scores, strict=True):
+        assert result.logprobs is not None
+        gap = np.abs(np.subtract(result.logprobs, score.logprobs[-workload.new_tokens :])).max()
+        if not gap < _MOST_GAP:
+            raise EngineError(f"{workload.name}: a log-probability is {gap:.2g} from its score")
 
 
 def main(stage: str, device: str, path: str) -> None:

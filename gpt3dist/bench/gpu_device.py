@@ -1,4 +1,4 @@
-"""What a card can do: copy bandwidth, peak arithmetic, and where cuBLAS overtakes our product."""
+"""What a GPU can do: copy bandwidth, peak arithmetic, and where cuBLAS overtakes our matmul."""
 
 import statistics
 import time
@@ -8,10 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gpt3dist.ops.interface import Activation
+from gpt3dist.ops.triton.activation import output_width
+from gpt3dist.ops.triton.gpu import Gpu, describe
 from gpt3dist.ops.triton.graphs import GraphRecorder
-from gpt3dist.ops.triton.product import SMALL_BATCH_ROWS, kernel_product, library_product
+from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS, kernel_matmul, library_matmul
 
-ROW_COUNTS = (1, 8, 16, 32, 64)
+ROW_COUNTS = (2, 16, 32, 64, 128)
 # Hidden and MLP widths. Even the smaller layer is more than twice an H100's cache.
 _LAYERS = {"llama-1b": (2048, 8192), "llama-8b": (4096, 14336)}
 
@@ -32,17 +35,21 @@ def measure_device(device: torch.device) -> Iterator[tuple[str, float | str]]:
         weights = [_random(*shape, device) for shape in shapes]
         for rows in ROW_COUNTS:
             inputs = [_random(rows, weight.shape[1], device) for weight in weights]
-            for way, multiply in (("kernel", kernel_product), ("cuBLAS", library_product)):
-                layer = partial(_layer, multiply, inputs, weights)
-                yield f"product/{name}/{rows}/{way}", _seconds(layer, device)
+            for way, multiply in (("kernel", kernel_matmul), ("cuBLAS", library_matmul)):
+                layer = partial(_layer, multiply, inputs, weights, describe(device))
+                yield f"matmul/{name}/{rows}/{way}", _seconds(layer, device)
 
 
-def _layer(multiply: Callable[..., Tensor], inputs: list[Tensor], weights: list[Tensor]) -> None:
-    """The four products of a LLaMA layer."""
+def _layer(
+    multiply: Callable[..., None], inputs: list[Tensor], weights: list[Tensor], gpu: Gpu
+) -> None:
+    """The four matmuls of a LLaMA layer."""
+    epilogues: tuple[tuple[Activation | None, torch.dtype], ...]
     partial_sum = None, torch.float32
     epilogues = (None, torch.bfloat16), partial_sum, ("swiglu", torch.bfloat16), partial_sum
-    for x, weight, epilogue in zip(inputs, weights, epilogues, strict=True):
-        multiply(x, weight, None, *epilogue)
+    for x, weight, (activation, dtype) in zip(inputs, weights, epilogues, strict=True):
+        out = x.new_empty(len(x), output_width(len(weight), activation), dtype=dtype)
+        multiply(x, weight, None, activation, out, gpu)
 
 
 def _random(rows: int, columns: int, device: torch.device) -> Tensor:
@@ -59,6 +66,7 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
         for _ in range(calls):
             work()
 
+    work()  # compiles
     replay = GraphRecorder(device)(repeat) if cuda else repeat
     synchronize, times = torch.get_device_module(device).synchronize, []
     for _ in range(trials):

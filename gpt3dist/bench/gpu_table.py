@@ -10,23 +10,23 @@ _MISSING = "not measured"
 
 
 def tables(figures: Figures) -> str:
-    sections = _device(figures), _products(figures), _targets(figures), _leads(figures)
+    sections = _device(figures), _matmuls(figures), _targets(figures), _leads(figures)
     return "\n\n".join("\n".join(section) for section in sections)
 
 
 def _device(figures: Figures) -> Iterator[str]:
     copies = _show(figures.get("copy bytes/s"), 1e-12, "{:.2f} TB/s")
     peak = _show(figures.get("bf16 op/s"), 1e-12, "{:.0f} TFLOP/s")
-    yield f"Device: {figures.get('device', _MISSING)}. Copies: {copies}. bf16 products: {peak}."
+    yield f"Device: {figures.get('device', _MISSING)}. Copies: {copies}. bf16 matmuls: {peak}."
 
 
-def _products(figures: Figures) -> Iterator[str]:
-    yield from _header("A layer's products", "Rows", "Kernel", "cuBLAS")
+def _matmuls(figures: Figures) -> Iterator[str]:
+    yield from _header("A layer's matmuls", "Rows", "Kernel", "cuBLAS")
     wins: dict[int, bool] = {}
     for key, library in figures.items():
-        if key.startswith("product/") and key.endswith("/cuBLAS"):
+        if key.startswith("matmul/") and key.endswith("/cuBLAS"):
             _, name, rows, _ = key.split("/")
-            kernel = figures[f"product/{name}/{rows}/kernel"]
+            kernel = figures[f"matmul/{name}/{rows}/kernel"]
             wins[int(rows)] = wins.get(int(rows), True) and kernel < library
             yield _row(name, rows, *(_show(time, 1e6, "{:.0f} us") for time in (kernel, library)))
     if wins:

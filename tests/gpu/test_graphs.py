@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -27,7 +28,8 @@ class Uncapturable(SingleRank):
 
 def plans():
     """A prompt, then beams that drop out and come back to buckets used before."""
-    yield make_plan([(0, 35, [0, 1, 2])])
+    for length in (40, 35):
+        yield make_plan([(0, length, [0, 1, 2])], seed=length)
     for position, width in enumerate([WIDTH, WIDTH, 3, 3, 1, 1], 35):
         forks = [page for i in range(1, width) for page in (2, 2 + i)]
         yield make_plan([(position, 1, [0, 1, 2 + i]) for i in range(width)], forks, seed=position)
@@ -63,10 +65,29 @@ def test_nccl_collectives_are_captured():
 
 
 @needs_cuda
-def test_run_does_not_wait_for_the_device():
+def test_another_thread_may_draw_random_numbers_during_a_capture():
+    drawn = []
+
+    class Drawing(SingleRank):
+        def all_gather(self, tensor, sizes, dim):
+            thread = threading.Thread(target=lambda: drawn.append(torch.rand(4, device=DEVICE)))
+            thread.start()
+            thread.join()
+            return tensor
+
+    program, _ = build(TritonBackend(F32, None, DEVICE), SHARD, Drawing())
+    torch.manual_seed(0)
+    for _ in range(2):
+        program.run(make_plan([(0, 1, [0])]))
+    torch.manual_seed(0)
+    assert program.graphs
+    assert [x.tolist() for x in drawn] == [torch.rand(4, device=DEVICE).tolist() for _ in range(2)]
+
+
+@needs_cuda
+def test_neither_a_step_nor_a_capture_waits_for_the_device():
     program, _ = build(TritonBackend(BF16, None, DEVICE), SHARD)
-    for plan in plans():
-        program.run(plan)
+    program.run(next(plans()))
     torch.cuda.set_sync_debug_mode("error")
     try:
         logits = [program.run(plan) for plan in plans()]

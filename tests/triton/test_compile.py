@@ -1,6 +1,10 @@
-"""Kernels compile for real cards, with the arguments that real launches give them."""
+"""Steps of published models compile for real GPUs, with the arguments that real launches have."""
 
+import dataclasses
 import re
+import subprocess
+import tempfile
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,23 +13,30 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gpt3dist.ops.interface import Attention, KVShape, Norm, Rotation, Weight
-from gpt3dist.ops.selection import Heirs
-from gpt3dist.ops.triton import TritonBackend, backend, draw, relay
-from gpt3dist.ops.triton.batch import DeviceBatch, lay_out
-from gpt3dist.ops.triton.kv import copy_pages
-from gpt3dist.ops.triton.product import SMALL_BATCH_ROWS
-from gpt3dist.ops.triton.transfer import upload
+from gpt3dist.checkpoint import open_checkpoint
+from gpt3dist.model.gpt3 import GPT3Model
+from gpt3dist.model.inference import kv_shape
+from gpt3dist.model.layout import Shard, canonical_tensors
+from gpt3dist.ops.interface import Limits
+from gpt3dist.ops.selection import NEUTRAL_RULE, Heirs, Rules
+from gpt3dist.ops.triton import TritonBackend, backend, selection
+from gpt3dist.ops.triton.placeholders import fill_in
+from gpt3dist.parallel.group import SingleRank
 
 from .plans import make_plan
 
-SHARED_MEMORY = 99 * 1024  # a block's limit on the smallest cards since Ampere
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # a program's; sm_86 and sm_89 have the least
+ONE_ROW = make_plan([(40, 1, [1, 2, 3])])
+BATCH = make_plan([(3, 1, [page]) for page in range(16)])
+BEAMS_AND_A_PROMPT = make_plan(
+    [(40, 1, [1, 2, 3]), (40, 1, [1, 2, 4]), (0, 200, range(5, 18))], copies=[3, 4]
+)
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=SHARED_MEMORY, ids="sm_{}".format)
 def compiled(request, monkeypatch):
     """Turns each launch into a compilation for one architecture, and lists the results."""
-    kernels, run = [], triton.JITFunction.run
+    kernels, run, describe = [], triton.JITFunction.run, backend.describe
 
     def compile_only(kernel, *args, warmup, **options):
         kernels.append(run(kernel, *args, warmup=True, **options))
@@ -35,76 +46,96 @@ def compiled(request, monkeypatch):
         get_current_stream=lambda device: None,
         get_current_target=lambda: GPUTarget("cuda", request.param, 32),
     )
+    traits = {"shared_memory": SHARED_MEMORY[request.param], "overlap": request.param >= 90}
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setattr(backend, "INTERPRETED", True)
-    with torch.no_grad():
-        yield kernels
-    for kernel in kernels:
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY, kernel.name
-        assert f".target sm_{request.param}" in kernel.asm["ptx"]
-        assert not re.search(r"mma\S*tf32", kernel.asm["ptx"]), kernel.name
+    monkeypatch.setattr(
+        backend,
+        "describe",
+        lambda d: dataclasses.replace(describe(d), multiprocessors=132, **traits),
+    )
+    monkeypatch.setattr(selection, "download", lambda tensor: None)
+    yield kernels
+    for kernel in set(kernels):
+        ptx = kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_MEMORY[request.param], kernel.name
+        assert f".target sm_{request.param}" in ptx and not re.search(r"mma\S*tf32", ptx)
+        # A kernel that starts early and does not wait would read inputs that are not there yet.
+        assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in ptx), kernel.name
+
+
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def tiles_in_flight(kernel):
+    """The fewest buffers of any 16-bit operand that the kernel's loops load ahead."""
+    return min(
+        map(int, re.findall(r"local_alloc .*memdesc<(\d+)x\d+x\d+xb?f16", kernel.asm["ttgir"]))
+    )
+
+
+def program(preset, dtype, quantize=None, layers=1):
+    config = open_checkpoint(f"random:{preset}").config
+    shard = Shard(dataclasses.replace(config, num_layers=layers, max_positions=256))
+    shapes = {name: spec.shape for name, spec in canonical_tensors(shard.config).items()}
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    ops = TritonBackend(dtype, quantize, "meta")
+    model = GPT3Model(shard, tensors, ops, SingleRank())
+    return ops.compile(model.step, ops.kv_memory(kv_shape(shard), 32), Limits(256, 32, 256))
 
 
 def names(kernels):
-    return {kernel.name.removesuffix("_kernel") for kernel in kernels}
+    return Counter(kernel.name.removesuffix("_kernel") for kernel in kernels)
 
 
-def layer_step(ops, heads, size, activation, rope):
-    """One layer's launches for a step with a prompt and two beams."""
-    width = len(heads) * size
-    vector = torch.empty(width)
-    norm = Norm(vector, None if rope else vector, 1e-5, rope)
-    head_norm = norm._replace(weight=vector[:size]) if rope else None
-    rotation = Rotation(torch.empty(64, 2, size // 2), False) if rope else None
-    spec = Attention(0, size, heads, 0.1, 0, rotation, head_norm, head_norm)
-    memory = ops.kv_memory(KVShape(1, spec.kv_heads, size), 8)
-    plan = make_plan([(0, 9, [0]), (40, 1, [1, 2, 3]), (40, 1, [1, 2, 4])], copies=[3, 4])
-    batch = DeviceBatch(upload(lay_out(plan), memory.device), memory)
-    copy_pages(memory, batch.step.copies)
-    qkv = torch.empty(plan.rows, width + 2 * spec.kv_heads * size, dtype=ops.activations)
-    ops.attention(batch, qkv, spec, False)
-    x = torch.zeros(SMALL_BATCH_ROWS + 1, width)
-    x, _ = ops.add_norm(x, vector, x, norm)
-    matrix = ops.matrix([Weight(torch.zeros(128, width))])
-    for rows in (x[:1], x.zero_()):
-        ops.linear(rows, matrix, None if rope else vector, activation)
-    ops.partial_linear(x[:1], matrix)
+def test_a_layer_of_llama_8b(compiled):
+    programs = [program("llama-8b", torch.bfloat16, layers=layers) for layers in (1, 2)]
+
+    def launches(plan):
+        counts = []
+        for each in programs:
+            start = len(compiled)
+            each.run(plan)
+            counts.append(names(compiled[start:]))
+        return counts[1] - counts[0]
+
+    assert launches(ONE_ROW) == {"matvec": 4, "decode_attention": 1}
+    assert launches(BATCH) == {"add_norm": 2, "matmul": 4, "decode_attention": 1}
+    assert launches(BEAMS_AND_A_PROMPT)["prefill_attention"] == 2
+    for kernel in set(compiled):
+        assert not spilled_bytes(kernel), kernel.name
+        if "attention" in kernel.name or "matmul" in kernel.name:
+            assert "mma" in kernel.asm["ptx"] and tiles_in_flight(kernel) >= 2, kernel.name
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "size", "activation", "rope"),
-    [
-        (torch.bfloat16, tuple(head // 4 for head in range(32)), 128, "swiglu", True),
-        (torch.float16, tuple(range(32)), 80, "gelu_tanh", False),
-        (torch.float32, tuple(range(12)), 64, "gelu", False),
-    ],
-    ids=["llama-bf16", "gpt-fp16", "gpt-fp32"],
+    ("preset", "dtype", "quantize"),
+    [("gpt3-2.7b", torch.float16, "int8"), ("gpt3-125m", torch.float32, None)],
 )
-def test_layers(compiled, dtype, heads, size, activation, rope):
-    layer_step(TritonBackend(dtype, None, "cpu"), heads, size, activation, rope)
-    assert names(compiled) == {
-        *("copy_pages", "write_kv", "attention", "merge"),
-        *("add_norm", "product", "bias_activation"),
-    }
-    for kernel in compiled:
-        if dtype != torch.float32 and kernel.name in ("attention_kernel", "product_kernel"):
-            assert "mma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"], kernel.name
-
-
-def test_int8(compiled):
-    ops, weight = TritonBackend(torch.bfloat16, "int8", "cpu"), Weight(torch.zeros(256, 512))
-    ops.linear(torch.zeros(1, 512), ops.matrix([weight]), None, "swiglu")
-    ops.partial_linear(torch.zeros(99, 512), ops.matrix([weight], chunk=256))
-    assert names(compiled) == {"quantize", "product"}
-    assert all(".s8.s8" in k.asm["ptx"] for k in compiled if k.name == "product_kernel")
+def test_other_precisions(compiled, preset, dtype, quantize):
+    each = program(preset, dtype, quantize)
+    for plan in (ONE_ROW, BEAMS_AND_A_PROMPT):
+        each.run(plan)
+    assert {"matvec", "matmul", "decode_attention", "prefill_attention"} <= set(names(compiled))
+    assert any(".s8.s8" in kernel.asm["ptx"] for kernel in compiled) == bool(quantize)
 
 
 def test_selection(compiled):
-    values, ints, floats = torch.empty(1, 50257), torch.empty(2, dtype=torch.int32), torch.empty(2)
-    maxima = draw.summarize(values).maxima
-    draw.draw(values, maxima, ints, ints, floats, floats, floats, floats)
-    heirs = Heirs(0, 2, np.zeros(1, np.int32), np.zeros((2, 3), np.int32))
-    words = relay.find_heirs(torch.empty(4, 6, dtype=torch.int32), np.array([[0, 6]]), [heirs])
-    relay.fill_in(ints, words)
-    assert names(compiled) == {"summary", "draw", "heirs", "fill"}
+    logits = program("llama-8b", torch.bfloat16).run(BATCH)
+    compiled.clear()
+    records = np.full(16, NEUTRAL_RULE)
+    records["temperature"] = 1
+    logits.queue_sample(Rules(records))
+    assert names(compiled) == {"first_round": 1, "sample": 1}
+    heirs = Heirs(0, 16, np.zeros(1, np.int32), np.zeros((16, 3), np.int32))
+    logits.queue_best(Rules(records), np.array([16]), np.array([32]), [heirs])
+    assert len(compiled) == 2 + 7
+    words = torch.empty(8, dtype=torch.int32)
+    fill_in(words, 8, words)
+    assert not any(map(spilled_bytes, set(compiled)))

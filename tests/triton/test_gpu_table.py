@@ -5,8 +5,8 @@ def test_the_threshold_ends_before_the_first_loss_on_any_layer():
     figures = {"small batch rows": 16}
     for layer, kernel_times in {"a": (1, 1, 1, 1), "b": (1, 1, 3, 1)}.items():
         for rows, time in zip((1, 8, 16, 32), kernel_times, strict=True):
-            figures[f"product/{layer}/{rows}/kernel"] = time
-            figures[f"product/{layer}/{rows}/cuBLAS"] = 2
+            figures[f"matmul/{layer}/{rows}/kernel"] = time
+            figures[f"matmul/{layer}/{rows}/cuBLAS"] = 2
     assert "these times suggest 8." in tables(figures)
 
 

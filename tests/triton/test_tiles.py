@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from gpt3dist.ops.plan import PAGE_TOKENS
-from gpt3dist.ops.triton.batch import lay_out, most_words, pad
-from gpt3dist.ops.triton.program import bucket
+from gpt3dist.ops.reference.transfer import word_offsets
+from gpt3dist.ops.triton.batch import lay_out, most_words, pad, padded, round_up
 from gpt3dist.ops.triton.tiles import COUNT, END, ROW, START, TILE_ROWS, cut_tiles
-from gpt3dist.ops.triton.transfer import word_offsets
 
 from .plans import make_plan
 
@@ -48,13 +47,22 @@ def test_beams_share_their_own_prompt_and_not_just_a_common_preamble():
 
 
 def test_buckets_waste_little():
-    for rows in range(1, 1025):
-        assert rows <= bucket(rows) < rows + min(rows, 32)
+    for rows in range(1, 2049):
+        assert rows <= round_up(rows) < rows + min(rows, max(32, rows / 4))
 
 
-@pytest.mark.parametrize("rows", [1, 3, 64])
-def test_the_longest_decode_step_fits_the_static_buffer(rows):
-    beams = [(99, 1, [*range(6), 10 + i]) for i in range(rows)]
-    step = lay_out(make_plan(beams, copies=[7, 8] * rows))
-    padded = pad(step, bucket(rows), bucket(rows), spare_page=99)
-    assert word_offsets(padded)[-1] <= most_words(bucket(rows), 100)
+@pytest.mark.parametrize("seed", range(20))
+def test_any_step_fits_its_bucket_and_the_static_buffer(seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.choice([1, 1, 3, 5, 64, 65, 130], rng.integers(1, 30))
+    sequences = [
+        (96, rows, [*range(6), *range(9 * i + 6, 9 * i + 15)]) for i, rows in enumerate(lengths)
+    ]
+    outputs = np.sort(rng.permutation(lengths.sum())[: rng.integers(0, 40)])
+    step, exact = lay_out(make_plan(sequences, [998, 999] * len(lengths), outputs))
+    bucket = padded(exact)
+    wider = pad(step, bucket, spare_page=1000)
+    assert list(map(len, wider[3:8])) == list(bucket[:5])
+    for before, after in zip(step, wider, strict=True):
+        assert np.array_equal(after[: len(before)], before)
+    assert word_offsets(wider)[-1] <= most_words(bucket.rows, max(bucket[1:5]), 240)

@@ -1,4 +1,4 @@
-"""The triton back end: GPU kernels, cuBLAS for large products, and CUDA graphs for decoding."""
+"""The triton back end: GPU kernels, cuBLAS for large matmuls, and CUDA graphs."""
 
 from gpt3dist.ops.triton.backend import TritonBackend
 

@@ -1,12 +1,14 @@
-"""bias_gelu, SwiGLU and their siblings: the epilogue of a product."""
+"""bias_gelu, SwiGLU and their siblings: the epilogue of a matmul."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from gpt3dist.ops.interface import Activation
+from gpt3dist.ops.triton.gpu import Gpu
+from gpt3dist.ops.triton.language import wait_for_inputs
 
-_BLOCK_ROWS, _BLOCK_COLUMNS = 8, 256
+_BLOCK_ROWS, _BLOCK_COLUMNS = 4, 512
 
 
 @triton.jit
@@ -49,6 +51,7 @@ def bias_activation_kernel(
     column = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     live = (row < rows) & (column < WIDTH)
     source = product + row * (2 * WIDTH if ACTIVATION == "swiglu" else WIDTH) + column
+    wait_for_inputs()
     x = tl.load(source, live, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, live, 0.0).to(tl.float32) if ACTIVATION == "swiglu" else x
     tl.store(out + row * WIDTH + column, epilogue(x, up, bias, column, WIDTH, ACTIVATION), live)
@@ -58,13 +61,12 @@ def output_width(outputs: int, activation: Activation | None) -> int:
     return outputs // 2 if activation == "swiglu" else outputs
 
 
-def bias_activation(product: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
-    if bias is None and activation is None:
-        return product
-    rows, width = len(product), output_width(product.shape[1], activation)
-    out = product.new_empty(rows, width)
-    grid = triton.cdiv(rows, _BLOCK_ROWS), triton.cdiv(width, _BLOCK_COLUMNS)
-    bias_activation_kernel[grid](
-        product, bias, out, rows, width, activation, _BLOCK_ROWS, _BLOCK_COLUMNS
+def bias_activation(
+    product: Tensor, bias: Tensor | None, activation: Activation | None, out: Tensor, gpu: Gpu
+) -> None:
+    """Fills `out`, which may be `product` itself unless the activation is gated."""
+    rows, width = out.shape
+    bias_activation_kernel[triton.cdiv(rows, _BLOCK_ROWS), triton.cdiv(width, _BLOCK_COLUMNS)](
+        *(product, bias, out, rows, width, activation, _BLOCK_ROWS, _BLOCK_COLUMNS),
+        launch_pdl=gpu.overlap,
     )
-    return out

@@ -1,194 +1,106 @@
-"""Paged attention with scale, mask and softmax inside. Scores and sums are always fp32.
+"""Launching a layer's paged attention.
 
-One kernel serves every kind of tile. A decoded row's keys are cut into parts (its shared prefix,
-its own pages, and splits of each); a second kernel merges the parts by their softmax weights.
+A decoded row's keys may be cut into KV splits: those of the prefix that it shares with its
+neighbours, and those of its own pages. The last program to finish merges them.
 """
 
 import math
 from bisect import bisect_left
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from gpt3dist.ops.interface import Attention
-from gpt3dist.ops.triton import tiles as fields
 from gpt3dist.ops.triton.batch import DeviceBatch
-from gpt3dist.ops.triton.kv import PAGE, key_offset
-from gpt3dist.ops.triton.language import dot, runtime_range
+from gpt3dist.ops.triton.decode_attention import decode_attention_kernel
+from gpt3dist.ops.triton.gpu import Gpu
+from gpt3dist.ops.triton.kv import head_arguments, write_kv
+from gpt3dist.ops.triton.prefill_attention import prefill_attention_kernel
+from gpt3dist.ops.triton.tiles import FIELDS, TILE_ROWS
 
-_ROW, _COUNT, _TABLE, _START, _END, _PART, _FIELDS = map(
-    tl.constexpr,
-    (fields.ROW, fields.COUNT, fields.TABLE, fields.START, fields.END, fields.PART, fields.FIELDS),
-)
-_FAR = tl.constexpr(1 << 30)  # beyond any position
-_FLOOR = tl.constexpr(-1e30)  # the peak before any key; -inf would give NaN in peak - peak
 _MOST_SPLITS = 32
-_TILE_BYTES = 16384  # of queries, keys or values
-_MERGE_BLOCK = 4096
+_MERGE_BLOCK = 4096  # floats of KV splits that the merge holds at a time
 
 
-@triton.jit(do_not_specialize=["first_slot", "slots"])
-def attention_kernel(
-    queries: tl.tensor,  # [rows, HEADS, SIZE]
-    memory: tl.tensor,
-    positions: tl.tensor,
-    pages: tl.tensor,
-    first_heads: tl.tensor,  # [KV_HEADS + 1]: the first query head of each KV head
-    tiles: tl.tensor,
-    out: tl.tensor,  # like `queries`, or [decoded rows, HEADS, slots, SIZE] with `weights`
-    weights: tl.tensor,  # [decoded rows, HEADS, slots]: log2 of each part's softmax sum
-    first_slot: tl.tensor,
-    slots: tl.tensor,
-    scale: tl.tensor,  # includes log2(e)
-    window: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,  # the most query heads of one KV head
-    SIZE: tl.constexpr,
-    BLOCKS: tl.constexpr,  # programs that share a tile's (row, query head) lanes
-    BLOCK_LANES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    tile = tiles + tl.program_id(0) // BLOCKS * _FIELDS
-    first_lane = tl.program_id(0) % BLOCKS * BLOCK_LANES
-    kv_head, split = tl.program_id(1), tl.program_id(2)
-    count = tl.load(tile + _COUNT)
-    if first_lane >= count * GROUP:
-        return
-    lane = first_lane + tl.arange(0, BLOCK_LANES)
-    member = lane // GROUP
-    row = (tl.load(tile + _ROW) + member).to(tl.int64)
-    head = tl.load(first_heads + kv_head) + lane % GROUP
-    live = (member < count) & (head < tl.load(first_heads + kv_head + 1))
-    position = tl.load(positions + row, member < count, -1)
-    channel = tl.arange(0, BLOCK_SIZE)[None, :]
-    inside = channel < SIZE
-    at = row * HEADS + head
-    q = tl.load(queries + at[:, None] * SIZE + channel, live[:, None] & inside, 0.0)
-
-    earliest = tl.min(tl.where(member < count, position, _FAR))
-    start = tl.maximum(tl.load(tile + _START), earliest - window + 1)
-    end = tl.minimum(tl.load(tile + _END), tl.max(position) + 1)
-    stride = tl.num_programs(2) * BLOCK_KEYS
-    share = (tl.maximum(end - start, 0) + stride - 1) // stride * BLOCK_KEYS
-    start += split * share
-    end = tl.minimum(end, start + share)
-
-    table = pages + tl.load(tile + _TABLE)
-    peak = tl.full((BLOCK_LANES,), _FLOOR, tl.float32)
-    total = tl.full((BLOCK_LANES,), 0.0, tl.float32)
-    context = tl.full((BLOCK_LANES, BLOCK_SIZE), 0.0, tl.float32)
-    for first_key in runtime_range(start, end, BLOCK_KEYS):
-        key = first_key + tl.arange(0, BLOCK_KEYS)
-        written = key < end  # the rest of a page may hold anything, NaN included
-        page = tl.load(table + key // PAGE, written, 0)
-        source = memory + key_offset(page, kv_head, key, KV_HEADS, SIZE)[:, None] + channel
-        k = tl.load(source, written[:, None] & inside, 0.0)
-        v = tl.load(source + KV_HEADS * PAGE * SIZE, written[:, None] & inside, 0.0)
-        scores = dot(q, tl.trans(k), tl.full((BLOCK_LANES, BLOCK_KEYS), 0.0, tl.float32))
-        distance = position[:, None] - key[None, :]
-        seen = written[None, :] & (distance >= 0) & (distance < window)
-        scores = tl.where(seen, scores * scale, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        fade = tl.exp2(peak - higher)
-        p = tl.exp2(scores - higher[:, None])
-        total = total * fade + tl.sum(p, 1)
-        context = dot(p.to(v.dtype), v, context * fade[:, None])
-        peak = higher
-
-    total = tl.where(total == 0, 1.0, total)
-    if weights is not None:
-        part = (tl.load(tile + _PART) + member).to(tl.int64)
-        at = (part * HEADS + head) * slots + first_slot + split
-        tl.store(weights + at, peak + tl.log2(total), live)
-    tl.store(out + at[:, None] * SIZE + channel, context / total[:, None], live[:, None] & inside)
+class AttentionTiling(NamedTuple):
+    lanes: int  # (row, query head) pairs of one program; decoding takes a KV head's all
+    keys: int
+    stages: int
+    warps: int
+    programs: int  # for each multiprocessor: contexts are split until there are this many
+    least_keys: int = 1  # of a decoded row's KV split
 
 
-@triton.jit(do_not_specialize=["count", "own_slots", "slots"])
-def merge_kernel(
-    parts: tl.tensor,
-    weights: tl.tensor,
-    tiles: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,  # decoded rows * HEADS
-    own_slots: tl.tensor,  # the slots after these were written only for rows that share
-    slots: tl.tensor,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    BLOCK_SLOTS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    lane = tl.program_id(0) * BLOCK_LANES + tl.arange(0, BLOCK_LANES)[:, None]
-    live = lane < count
-    tile = tiles + lane // HEADS * _FIELDS
-    slot = tl.arange(0, BLOCK_SLOTS)[None, :]
-    written = live & (slot < tl.where(tl.load(tile + _START, live, 0) > 0, slots, own_slots))
-    at = lane.to(tl.int64) * slots + slot
-    weight = tl.load(weights + at, written, _FLOOR)
-    weight = tl.exp2(weight - tl.max(weight, 1, keep_dims=True))
-    channel = tl.arange(0, BLOCK_SIZE)[None, :]
-    inside = channel < SIZE
-    source = parts + at[:, :, None] * SIZE + channel[:, None, :]
-    contexts = tl.load(source, written[:, :, None] & inside[:, None, :], 0.0)
-    context = tl.sum(contexts * weight[:, :, None], 1) / tl.sum(weight, 1, keep_dims=True)
-    row = tl.load(tile + _ROW, live, 0).to(tl.int64)
-    tl.store(out + (row * HEADS + lane % HEADS) * SIZE + channel, context, live & inside)
+def attention_tiling(
+    decode: bool, jobs: int, head_bytes: int, fp32: bool, gpu: Gpu
+) -> AttentionTiling:
+    """`jobs` are (tile, KV head) pairs, and `head_bytes` the size of one padded key."""
+    # fp32 dots run without tensor cores, from registers.
+    keys = 16 if fp32 else max(16, min(64, 16384 // head_bytes))
+    # The page table's loads take half of the stages: 5 keep two blocks of keys in flight.
+    staged = 4 * keys * head_bytes + (16 if decode else 3 * keys) * head_bytes
+    stages = 5 if staged <= gpu.shared_memory else 3 if head_bytes <= 1024 else 1
+    if decode:
+        return AttentionTiling(16, keys, stages, 4, 2, 2 * keys)
+    return AttentionTiling(keys, keys, stages, 4, 1)
 
 
 def attend(
-    batch: DeviceBatch, queries: Tensor, spec: Attention, dtype: torch.dtype, programs: int
+    batch: DeviceBatch, qkv: Tensor, spec: Attention, dtype: torch.dtype, gpu: Gpu
 ) -> Tensor:
-    """[rows, heads * head size]. Contexts are split until about `programs` run at once."""
-    step, (_, heads, size), kv_heads = batch.step, queries.shape, spec.kv_heads
-    first_heads, group = _head_groups(spec.kv_of_head, queries.device)
-    block_size = max(16, triton.next_power_of_2(size))
-    # fp32 products run without tensor cores, from registers.
-    widest = 16 if queries.dtype == torch.float32 else 64
-    block_keys = max(16, min(widest, _TILE_BYTES // (block_size * queries.element_size())))
-    out = torch.empty_like(queries, dtype=dtype)
+    """[rows, heads * head size], after RoPE and the KV write."""
+    step, memory = batch.step, batch.kv_memory[spec.layer]
+    heads, kv_heads, size = len(spec.kv_of_head), spec.kv_heads, spec.head_size
+    first_heads, group = _head_groups(spec.kv_of_head, qkv.device)
+    block_size, block_group = max(16, triton.next_power_of_2(size)), triton.next_power_of_2(group)
+    scale = spec.scale * math.log2(math.e)
+    queries = qkv if batch.independent else write_kv(batch, qkv, spec, gpu)
+    out = qkv.new_empty(len(qkv), heads * size, dtype=dtype)
 
-    def launch(
-        tiles: Tensor, rows: int, splits: int, target: Tensor, weights: Tensor | None, slot: int
-    ) -> None:
-        if not len(tiles):
-            return
-        lanes = max(16, min(block_keys, triton.next_power_of_2(rows * group)))
-        blocks = triton.cdiv(rows * group, lanes)
-        attention_kernel[len(tiles) // fields.FIELDS * blocks, kv_heads, splits](
-            *(queries, batch.kv_memory[spec.layer], step.positions, step.pages, first_heads),
-            *(tiles, target, weights, slot, 0 if weights is None else weights.shape[1]),
-            *(spec.scale * math.log2(math.e), min(spec.window or _FAR.value, _FAR.value)),
-            *(heads, kv_heads, group, size, blocks, lanes, block_keys, block_size),
-            num_stages=3 if block_size <= 256 else 1,
+    def cut(tiles: Tensor, decode: bool) -> tuple[AttentionTiling, int, int]:
+        """The tiling, the programs for one tile and KV head, and the KV splits."""
+        jobs, fp32 = len(tiles) // FIELDS * kv_heads, memory.dtype == torch.float32
+        tiling = attention_tiling(decode, jobs, block_size * memory.element_size(), fp32, gpu)
+        blocks = 1 if decode else triton.cdiv(TILE_ROWS * group, tiling.lanes)
+        splits = jobs and max(1, tiling.programs * gpu.multiprocessors // (jobs * blocks))
+        return tiling, blocks, min(splits, _MOST_SPLITS)
+
+    def attend_tiles(tiles: Tensor, target: Tensor, weights: Tensor | None) -> None:
+        tiling, blocks, splits = cut(tiles, False)
+        grid = len(tiles) // FIELDS * blocks * kv_heads, 1 if weights is None else splits
+        prefill_attention_kernel[grid](
+            *(queries, memory, step.positions, step.pages, first_heads, tiles, target, weights),
+            *(0 if weights is None else weights.shape[1], scale, spec.window, heads, kv_heads),
+            *(group, size, blocks, tiling.lanes, tiling.keys, block_size),
+            num_stages=tiling.stages,
+            num_warps=tiling.warps,
+            launch_pdl=gpu.overlap,
         )
 
-    def splits_for(tiles: Tensor) -> int:
-        jobs = len(tiles) // fields.FIELDS * kv_heads
-        return jobs and max(1, min(_MOST_SPLITS, programs // jobs))
-
-    launch(step.prefill, fields.TILE_ROWS, 1, out, None, 0)
-    own, shared = splits_for(step.decode), splits_for(step.shared)
-    slots = own + shared
-    if slots == 1:
-        launch(step.decode, 1, 1, out, None, 0)
-    elif slots:
-        count = len(step.decode) // fields.FIELDS * heads
-        parts = out.new_empty(count, slots, size, dtype=torch.float32)
-        weights = parts.new_empty(count, slots)
-        launch(step.decode, 1, own, parts, weights, 0)
-        launch(step.shared, fields.TILE_ROWS, shared, parts, weights, own)
-        block_slots = triton.next_power_of_2(slots)
-        lanes = max(1, _MERGE_BLOCK // (block_slots * block_size))
-        merge_kernel[(triton.cdiv(count, lanes),)](
-            *(parts, weights, step.decode, out, count, own, slots),
-            *(heads, size, lanes, block_slots, block_size),
+    if len(step.prefill):
+        attend_tiles(step.prefill, out, None)
+    if rows := len(step.decode) // FIELDS:
+        (tiling, _, splits), (*_, shared_splits) = cut(step.decode, True), cut(step.shared, False)
+        parts = weights = None
+        if (slots := shared_splits + splits) > 1:
+            parts = out.new_empty(rows * heads, slots, size, dtype=torch.float32)
+            weights = parts.new_empty(rows * heads, slots)
+            if shared_splits:
+                attend_tiles(step.shared, parts, weights)
+        block_slots = max(2, min(8, _MERGE_BLOCK // (block_group * block_size)))
+        decode_attention_kernel[rows * kv_heads, splits](
+            *(queries, memory, step.row_pages, step.pages, first_heads, step.decode, out, parts),
+            *(weights, gpu.counters, shared_splits, tiling.least_keys, scale),
+            *(*head_arguments(batch, spec), batch.independent, spec.window, heads, kv_heads, size),
+            *(block_group, block_slots, tiling.keys, block_size),
+            num_stages=tiling.stages,
+            num_warps=tiling.warps,
+            launch_pdl=gpu.overlap,
         )
-    return out.flatten(1)
+    return out
 
 
 @cache  # never freed, because captured graphs keep the address

@@ -1,8 +1,9 @@
-"""Operators on a GPU. Weights are held, looked up and summed over ranks as in the reference."""
+"""Operators on a GPU. Weights are held, and summed over ranks, as in the torch back end."""
 
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpt3dist.ops.interface import (
@@ -18,18 +19,24 @@ from gpt3dist.ops.interface import (
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.int8 import Int8Matrix
 from gpt3dist.ops.triton.attention import attend
-from gpt3dist.ops.triton.kv import write_kv
+from gpt3dist.ops.triton.embedding import gather
+from gpt3dist.ops.triton.gpu import describe
 from gpt3dist.ops.triton.language import INTERPRETED
-from gpt3dist.ops.triton.norm import add_norm
-from gpt3dist.ops.triton.product import product
-from gpt3dist.ops.triton.program import GraphProgram
+from gpt3dist.ops.triton.matmul import linear
+from gpt3dist.ops.triton.norm import AddNorm, add_norm
+from gpt3dist.ops.triton.program import GRAPH_OUTPUTS, GRAPH_ROWS, GraphProgram
+
+_HEAD_ROWS = 16  # cuBLAS has a slower kernel for logits whose rows are not aligned
 
 
 class TritonBackend(TorchBackend):
-    """Residuals, partial sums and logits are fp32; other activations have the weights' type."""
+    """Residuals, partial sums and logits are fp32; other activations have the weights' type.
+
+    The norm of a single row is handed on as an `AddNorm`, which the next matmul computes.
+    """
 
     name = "triton"
-    _group: Group  # known once the model has run
+    group: Group  # known once the model has run
 
     def __init__(
         self,
@@ -40,60 +47,94 @@ class TritonBackend(TorchBackend):
         super().__init__(dtype, quantize, device)
         _check_device(self.device)
         self.activations = torch.float32 if quantize else dtype
-        self.programs = 4  # attention splits contexts until it has about this many programs
-        if self.device.type == "cuda":
-            self.programs *= torch.cuda.get_device_properties(self.device).multi_processor_count
-        self._capturable = True  # until the model does something that a graph cannot record
+        self.gpu = describe(self.device)
+        self.capturable = True  # until the model does something that a graph cannot record
+        self.scratch_bytes = 0
+        self._logits: Tensor | None = None  # where every graph leaves its result
 
     def matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, chunk: int = 0
     ) -> Tensor | Int8Matrix:
         matrix = super().matrix(parts, gated=gated, chunk=chunk)
-        if isinstance(matrix, Int8Matrix):  # the kernel reads one run's scales at a time
+        outputs = len(matrix.values if isinstance(matrix, Int8Matrix) else matrix)
+        # The widest output, its activation and the residuals beside them: about three such tensors.
+        scratch = 3 * GRAPH_ROWS * outputs * self.activations.itemsize
+        self.scratch_bytes = max(self.scratch_bytes, scratch)
+        if isinstance(matrix, Int8Matrix):  # the kernels read one group's scales at a time
             matrix.scales = matrix.scales.T.contiguous().T
         return matrix
 
+    def table(self, weight: Weight, *, head: bool) -> Tensor:
+        table = super().table(weight, head=head)
+        if head and len(table) % _HEAD_ROWS:  # rows of zeros embed as ids of other ranks do
+            table.data = F.pad(table.data, (0, 0, 0, -len(table) % _HEAD_ROWS))
+        return table
+
+    def embedding(self, batch: Batch, table: Tensor, first: int) -> Tensor:
+        return gather(table, batch.tokens, torch.float32, first)
+
+    def position_embedding(self, batch: Batch, table: Tensor) -> Tensor:
+        return gather(table, batch.positions, torch.float32)
+
     def linear(
         self,
-        x: Tensor,
+        x: AddNorm | Tensor,
         matrix: Tensor | Int8Matrix,
         bias: Tensor | None,
         activation: Activation | None,
     ) -> Tensor:
-        return product(x, matrix, bias, activation, self.activations)
+        return linear(x, matrix, bias, activation, self.activations, self.gpu)
 
     def partial_linear(self, x: Tensor, matrix: Tensor | Int8Matrix) -> Tensor:
-        return product(x, matrix, None, None, torch.float32)
+        return linear(x, matrix, None, None, torch.float32, self.gpu)
 
     def reduce(self, partial: Tensor, group: Group) -> Tensor:
-        self._capturable &= group.capturable
-        self._group = group
+        self.capturable &= group.capturable
+        self.group = group
         return super().reduce(partial, group)
 
-    def add_norm(
-        self, update: Tensor, bias: Tensor | None, residual: Tensor | None, norm: Norm | None
-    ) -> tuple[Tensor, Tensor]:
-        return add_norm(update, bias, residual, norm, self.activations)
+    def add_norm(  # type: ignore[override]
+        self,
+        update: Tensor,
+        bias: Tensor | None,
+        residual: AddNorm | Tensor | None,
+        norm: Norm | None,
+    ) -> tuple[AddNorm | Tensor, Tensor]:
+        total = torch.empty_like(update, dtype=torch.float32)
+        x = AddNorm(update, bias, None if residual is None else self._rows(residual), total, norm)
+        return x if len(update) == 1 and norm else self._rows(x), total
 
     def attention(self, batch: Batch, qkv: Tensor, spec: Attention, outputs_only: bool) -> Tensor:
         context = qkv  # which has no columns on a rank with no heads
         if spec.kv_of_head:
-            queries = write_kv(batch, qkv, spec)
-            context = attend(batch, queries, spec, self.activations, self.programs)
+            context = attend(batch, qkv, spec, self.activations, self.gpu)
         return self.take_outputs(batch, context) if outputs_only else context
 
-    def take_outputs(self, batch: Batch, x: Tensor) -> Tensor:
-        return x if len(batch.outputs) == len(x) else x.index_select(0, batch.outputs)
+    def take_outputs(self, batch: Batch, x: AddNorm | Tensor) -> Tensor:
+        x = self._rows(x)
+        return x if batch.all_outputs else gather(x, batch.step.outputs, x.dtype)
 
-    def logits(self, x: Tensor, table: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
-        return group.all_gather(self.partial_linear(x, table), sizes, dim=1)
+    def logits(
+        self, x: AddNorm | Tensor, table: Tensor, group: Group, sizes: Sequence[int]
+    ) -> Tensor:
+        """Those of a step that could have a graph end in one buffer, which all graphs share."""
+        rows, whole = len(x if isinstance(x, Tensor) else x.update), group.size == 1
+        if self._logits is None:
+            width = len(table) if whole else sum(sizes)
+            self._logits = table.new_empty(GRAPH_OUTPUTS, width, dtype=torch.float32)
+            if not whole:
+                self.scratch_bytes = max(self.scratch_bytes, 3 * self._logits.nbytes)
+        kept = self._logits[:rows] if rows <= GRAPH_OUTPUTS else None
+        own = linear(x, table, None, None, torch.float32, self.gpu, kept if whole else None)
+        logits = group.all_gather(own[:, : sizes[group.rank]], sizes, dim=1)
+        return logits if whole or kept is None else kept.copy_(logits)
 
     def receive(self, batch: Batch, width: int, fill: Callable[[Tensor], None]) -> Tensor:
-        self._capturable = False
+        self.capturable = False
         return super().receive(batch, width, fill)
 
     def send(self, x: Tensor, take: Callable[[Tensor], None]) -> None:
-        self._capturable = False
+        self.capturable = False
         super().send(x, take)
 
     def kv_memory(self, shape: KVShape, pages: int) -> Tensor:
@@ -103,9 +144,10 @@ class TritonBackend(TorchBackend):
     def compile(  # type: ignore[override]
         self, forward: Callable[[Batch], Tensor | None], kv_memory: Tensor, limits: Limits
     ) -> GraphProgram:
-        return GraphProgram(
-            forward, kv_memory, limits, lambda: self._capturable, lambda: self._group
-        )
+        return GraphProgram(forward, kv_memory, limits, self)
+
+    def _rows(self, x: AddNorm | Tensor) -> Tensor:
+        return x if isinstance(x, Tensor) else add_norm(x, self.activations, self.gpu)
 
 
 def _check_device(device: torch.device) -> None:

@@ -7,11 +7,13 @@ from torch import Tensor
 from gpt3dist.ops.interface import Attention
 from gpt3dist.ops.plan import PAGE_TOKENS
 from gpt3dist.ops.triton.batch import DeviceBatch
-from gpt3dist.ops.triton.norm import affine, moments
+from gpt3dist.ops.triton.gpu import Gpu
+from gpt3dist.ops.triton.language import wait_for_inputs
+from gpt3dist.ops.triton.norm import NO_NORM, affine, moments
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 _BLOCK = 1024  # elements of queries a program
-_COPY_BLOCK = 4096
+_COPY_BLOCK = 16384
 
 
 @triton.jit
@@ -23,11 +25,11 @@ def key_offset(
 
 
 @triton.jit
-def _norm_rotate(
+def norm_rotate(
     heads: tl.tensor,  # [heads, 1] pointers
     wanted: tl.tensor,
     channel: tl.tensor,  # [1, channels]
-    angles: tl.tensor,  # this position's cosines, then sines
+    angles: tl.tensor,  # this row's cosines, then sines
     gain: tl.tensor,
     shift: tl.tensor,
     epsilon: tl.tensor,
@@ -36,11 +38,9 @@ def _norm_rotate(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
+    """Query or key heads in fp32, after their norm and RoPE."""
     inside = channel < SIZE
     x = tl.load(heads + channel, wanted & inside, 0.0).to(tl.float32)
-    if gain is not None:
-        centre, scale = moments(x, inside, epsilon, SIZE, RMS)
-        x = affine((x - centre) * scale, gain, shift, channel, inside)
     if PAIRS > 0:
         turned = channel < 2 * PAIRS
         if INTERLEAVED:
@@ -48,21 +48,46 @@ def _norm_rotate(
         else:
             leads, pair, partner = channel < PAIRS, channel % PAIRS, (channel + PAIRS) % (2 * PAIRS)
         other = tl.load(heads + partner, wanted & turned, 0.0).to(tl.float32)
-        if gain is not None:
+        cos, sin = tl.load(angles + pair, turned, 1.0), tl.load(angles + PAIRS + pair, turned, 0.0)
+    if gain is not None:
+        centre, scale = moments(x, inside, epsilon, SIZE, RMS)
+        x = affine((x - centre) * scale, gain, shift, channel, inside)
+        if PAIRS > 0:
             other = affine((other - centre) * scale, gain, shift, partner, turned)
-        sin = tl.load(angles + PAIRS + pair, turned, 0.0)
-        x = x * tl.load(angles + pair, turned, 1.0) + other * tl.where(leads, -sin, sin)
+    if PAIRS > 0:
+        x = x * cos + other * tl.where(leads, -sin, sin)
     return x
 
 
 @triton.jit
+def store_kv(
+    source: tl.tensor,  # [heads, 1] pointers to a row's keys in the QKV matmul's output
+    target: tl.tensor,  # the same in KV memory
+    k: tl.tensor,
+    live: tl.tensor,
+    channel: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Stores the rotated keys `k` and their values, and returns the values."""
+    live &= channel < SIZE
+    v = tl.load(source + KV_HEADS * SIZE + channel, live, 0.0)
+    tl.store(target + channel, k, live)
+    tl.store(target + KV_HEADS * PAGE * SIZE + channel, v, live)
+    return v
+
+
+@triton.jit
 def write_kv_kernel(
-    qkv: tl.tensor,
+    qkv: tl.tensor,  # [rows, HEADS + 2 * KV_HEADS, SIZE]
     queries: tl.tensor,
     memory: tl.tensor,
     positions: tl.tensor,
     row_pages: tl.tensor,
+    rope_rows: tl.tensor,  # this and the next eleven are `head_arguments`
     table: tl.tensor,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     query_gain: tl.tensor,
     query_shift: tl.tensor,
     query_epsilon: tl.tensor,
@@ -74,72 +99,74 @@ def write_kv_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     channel = tl.arange(0, BLOCK_SIZE)[None, :]
-    position = tl.load(positions + row)
+    slot = key_offset(tl.load(row_pages + row), head, tl.load(positions + row), KV_HEADS, SIZE)
     if PAIRS > 0:
-        table += position * (2 * PAIRS)
+        table += tl.load(rope_rows + row).to(tl.int64) * (2 * PAIRS)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE
-    q = _norm_rotate(
+    wait_for_inputs()
+    q = norm_rotate(
         *(source, head < HEADS, channel, table, query_gain, query_shift, query_epsilon),
         *(QUERY_RMS, SIZE, PAIRS, INTERLEAVED),
     )
-    tl.store(queries + (row * HEADS + head) * SIZE + channel, q, (head < HEADS) & (channel < SIZE))
-    k = _norm_rotate(
+    k = norm_rotate(
         *(source + HEADS * SIZE, head < KV_HEADS, channel, table, key_gain, key_shift, key_epsilon),
         *(KEY_RMS, SIZE, PAIRS, INTERLEAVED),
     )
-    live = (head < KV_HEADS) & (channel < SIZE)
-    v = tl.load(source + (HEADS + KV_HEADS) * SIZE + channel, live)
-    target = memory + key_offset(tl.load(row_pages + row), head, position, KV_HEADS, SIZE) + channel
-    tl.store(target, k, live)
-    tl.store(target + KV_HEADS * PAGE * SIZE, v, live)
+    store_kv(source + HEADS * SIZE, memory + slot, k, head < KV_HEADS, channel, KV_HEADS, SIZE)
+    tl.store(queries + (row * HEADS + head) * SIZE + channel, q, (head < HEADS) & (channel < SIZE))
 
 
 @triton.jit(do_not_specialize=["pages"])
 def copy_pages_kernel(
-    memory: tl.tensor, copies: tl.tensor, pages: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    memory: tl.tensor,
+    copies: tl.tensor,  # [copies, 3]: source, destination, and the tokens that the page holds
+    pages: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    pair = copies + 2 * tl.program_id(0)
+    copy = copies + 3 * tl.program_id(0)
     first = tl.program_id(1).to(tl.int64) * pages
     at = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(memory + (first + tl.load(pair)) * SIZE + at, at < SIZE)
-    tl.store(memory + (first + tl.load(pair + 1)) * SIZE + at, x, at < SIZE)
+    live = (at < PAGE_SIZE) & (at // HEAD_SIZE % PAGE < tl.load(copy + 2))
+    x = tl.load(memory + (first + tl.load(copy)) * PAGE_SIZE + at, live)
+    tl.store(memory + (first + tl.load(copy + 1)) * PAGE_SIZE + at, x, live)
 
 
-def write_kv(batch: DeviceBatch, qkv: Tensor, spec: Attention) -> Tensor:
+def head_arguments(batch: DeviceBatch, spec: Attention) -> tuple[object, ...]:
+    """What a kernel needs to norm and rotate queries and keys."""
+    table, interleaved = spec.rotation or (None, False)
+    rope = batch.step.rope_rows, table, 0 if table is None else table.shape[2], interleaved
+    return *rope, *(spec.query_norm or NO_NORM), *(spec.key_norm or NO_NORM)
+
+
+def write_kv(batch: DeviceBatch, qkv: Tensor, spec: Attention, gpu: Gpu) -> Tensor:
     """Norms and rotates queries and keys, stores keys and values, and returns the queries."""
     memory, heads = batch.kv_memory[spec.layer], len(spec.kv_of_head)
     queries = memory.new_empty(len(qkv), heads, spec.head_size)
-    table, interleaved = spec.rotation or (None, False)
-    no_norm = None, None, 0.0, False
     block_size = triton.next_power_of_2(spec.head_size)
     block_heads = max(1, _BLOCK // block_size)
     write_kv_kernel[len(qkv), triton.cdiv(heads, block_heads)](
-        *(qkv, queries, memory, batch.positions, batch.row_pages, table),
-        *(spec.query_norm or no_norm),
-        *(spec.key_norm or no_norm),
-        HEADS=heads,
-        KV_HEADS=spec.kv_heads,
-        SIZE=spec.head_size,
-        PAIRS=0 if table is None else table.shape[2],
-        INTERLEAVED=interleaved,
-        BLOCK_HEADS=block_heads,
-        BLOCK_SIZE=block_size,
+        *(qkv, queries, memory, batch.positions, batch.step.row_pages),
+        *(*head_arguments(batch, spec), heads, spec.kv_heads, spec.head_size),
+        *(block_heads, block_size),
+        launch_pdl=gpu.overlap,
     )
     return queries
 
 
 def copy_pages(memory: Tensor, copies: Tensor) -> None:
-    """Copies each (source, destination) pair of the flat `copies` in every layer."""
+    """Makes each copy of the flat `copies` in every layer."""
     if len(copies) and memory.numel():
         layers, pages = memory.shape[:2]
         size = memory.stride(1)
-        grid = len(copies) // 2, layers, triton.cdiv(size, _COPY_BLOCK)
-        copy_pages_kernel[grid](memory, copies, pages, size, _COPY_BLOCK)
+        grid = len(copies) // 3, layers, triton.cdiv(size, _COPY_BLOCK)
+        copy_pages_kernel[grid](
+            memory, copies, pages, size, memory.shape[-1], _COPY_BLOCK, num_warps=8
+        )

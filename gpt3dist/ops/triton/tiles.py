@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
+from gpt3dist.ops.reference.transfer import ramps
 
 # The columns of a tile. Its keys are [START, END); PART is its first row's index in `decode`.
 ROW, COUNT, TABLE, START, END, PART = range(6)
@@ -51,11 +52,6 @@ def cut_tiles(plan: Plan) -> Tiles:
         part, count = _cut(firsts[counts > 1], counts[counts > 1])
         shared = _tiles(rows[part], count, decode[part, TABLE], 0, decode[part, START], part)
     return Tiles(prefill, decode, shared)
-
-
-def ramps(counts: Ints) -> Ints:
-    """0 to n - 1 for each n of `counts`, joined."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 def _common_pages(plan: Plan, rows: Ints) -> Ints:

@@ -32,7 +32,7 @@ LLAMA = dataclasses.replace(
 )
 
 
-def build(ops, shard, group=None, **pipe):
+def build(ops, shard, group=None, pages=PAGES, **pipe):
     spread = 1.2 * shard.config.hidden_size**-0.5
     generator = torch.Generator().manual_seed(0)
     tensors = {
@@ -40,5 +40,6 @@ def build(ops, shard, group=None, **pipe):
         for name, spec in canonical_tensors(shard.config).items()
     }
     model = GPT3Model(shard, tensors, ops, group or SingleRank())
-    memory = ops.kv_memory(kv_shape(shard), PAGES).fill_(torch.nan)
-    return ops.compile(lambda batch: model.step(batch, **pipe), memory, Limits(64, 40, 64)), memory
+    memory = ops.kv_memory(kv_shape(shard), pages).fill_(torch.nan)
+    limits = Limits(1024, 256, shard.config.max_positions)
+    return ops.compile(lambda batch: model.step(batch, **pipe), memory, limits), memory

@@ -1,29 +1,33 @@
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
 
 from gpt3dist.ops.interface import Attention, KVShape, Limits, Rotation
 from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.reference.transfer import upload
 from gpt3dist.ops.triton import TritonBackend
+from gpt3dist.ops.triton.batch import DeviceBatch, lay_out
+from gpt3dist.ops.triton.kv import copy_pages
 
 from ..plans import make_plan
 from .twins import BF16, DEVICE, F16, F32, assert_close, moved, quiet, random_norm
 
 pytestmark = quiet
-PAGES = 16
+PAGES = 48
 
 
 def rotation(pairs, interleaved):
-    angles = torch.rand(200, pairs, generator=torch.Generator().manual_seed(1)) * 6
+    angles = torch.rand(800, pairs, generator=torch.Generator().manual_seed(1)) * 6
     return Rotation(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
 
 
-def compare(spec, dtype, plan, programs, spread=1.0):
+def compare(spec, dtype, plan, multiprocessors, spread=1.0):
     """Runs one step on KV memory that holds NaN wherever no token has been written."""
     shape = KVShape(2, spec.kv_heads, spec.head_size)
     ours, twin = TritonBackend(dtype, None, DEVICE), TorchBackend(dtype)
-    ours.programs = programs
+    ours.gpu = dataclasses.replace(ours.gpu, multiprocessors=multiprocessors)
     expected_memory = twin.kv_memory(shape, PAGES).fill_(torch.nan)
     source = {int(destination): int(page) for page, destination in plan.copies}
     for table in set(plan.tables):
@@ -35,17 +39,14 @@ def compare(spec, dtype, plan, programs, spread=1.0):
     width = (len(spec.kv_of_head) + 2 * spec.kv_heads) * spec.head_size
     qkv = (torch.randn(plan.rows, width) * spread).to(dtype)
     fields = {name: moved(getattr(spec, name)) for name in ("rotation", "query_norm", "key_norm")}
-    results = []
-    for ops, kv, x, layer in (
-        (ours, memory, moved(qkv), dataclasses.replace(spec, **fields)),
-        (twin, expected_memory, qkv, spec),
-    ):
-
-        def forward(batch, ops=ops, x=x, layer=layer):
-            return ops.attention(batch, x, layer, False)
-
-        results.append(ops.compile(forward, kv, Limits(256, 8, 200)).run(plan).values)
-    assert_close(*results, dtype, roundings=4)
+    step, bucket = lay_out(plan)
+    batch = DeviceBatch(upload(step, memory.device), bucket, memory)
+    copy_pages(memory, batch.step.copies)
+    actual = ours.attention(batch, moved(qkv), dataclasses.replace(spec, **fields), False)
+    forward = partial(twin.attention, qkv=qkv, spec=spec, outputs_only=False)
+    expected = twin.compile(forward, expected_memory, Limits(256, 8, 800)).run(plan).values
+    assert_close(actual, expected, dtype, roundings=4)
+    assert not ours.gpu.counters.any()
     memory = memory[:, :PAGES].cpu()
     assert torch.equal(memory.isnan(), expected_memory.isnan())
     assert_close(memory.nan_to_num(), expected_memory.nan_to_num(), dtype)
@@ -64,39 +65,59 @@ MIXED = make_plan(
 
 
 @pytest.mark.parametrize(
-    ("dtype", "programs", "spec"),
+    ("dtype", "multiprocessors", "spec"),
     [
         (F32, 4, Attention(1, 20, (0, 1, 1, 1), 0.3, rotation=rotation(6, False))),
         (BF16, 1, Attention(1, 80, (0, 1), 0.1, window=9)),
         (F16, 1, Attention(1, 8, (0,) * 5, 0.4, window=3, rotation=rotation(4, True))),
     ],
 )
-def test_mixed_step(dtype, programs, spec):
-    compare(spec, dtype, MIXED, programs)
+def test_mixed_step(dtype, multiprocessors, spec):
+    compare(spec, dtype, MIXED, multiprocessors)
 
 
 @pytest.mark.parametrize("rms", [False, True])
 def test_normed_heads(rms):
     norms = {"query_norm": random_norm(300, rms), "key_norm": random_norm(300, rms)}
     spec = Attention(1, 300, (0, 1, 2), 0.02, rotation=rotation(50, rms), **norms)
-    compare(spec, F32, make_plan([(20, 1, [3, 1])]), programs=1)
+    compare(spec, F32, make_plan([(20, 1, [3, 1])]), multiprocessors=1)
 
 
 @pytest.mark.parametrize("window", [0, 70])
 def test_a_long_context_is_split(window):
-    spec = Attention(1, 16, (0, 0), 0.5, window=window)
-    compare(spec, F32, make_plan([(150, 1, list(range(12, 2, -1)))]), programs=7)
+    spec = Attention(1, 16, (0, 0), 0.5, window=window, rotation=rotation(8, False))
+    compare(spec, F32, make_plan([(150, 1, list(range(12, 2, -1)))]), multiprocessors=7)
+
+
+def test_a_row_that_fills_a_page_is_read_by_another_row():
+    plan = make_plan([(15, 1, [1]), (16, 1, [1, 2])])
+    compare(Attention(1, 16, (0,), 0.25), F32, plan, multiprocessors=1)
+
+
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        [(600, 1, list(range(38))), (0, 1, [40]), (70, 1, list(range(41, 46)))],
+        [(150, 70, list(range(14)))],
+        [(16 * 20 + 3, 1, [*range(20), 20 + beam]) for beam in range(5)],
+    ],
+    ids=["decode", "prefill", "beams"],
+)
+def test_half_precision_at_head_size_128_over_several_blocks_of_keys(sequences):
+    norms = {"query_norm": random_norm(128, True), "key_norm": random_norm(128, True)}
+    spec = Attention(1, 128, (0, 0, 0, 0), 0.04, rotation=rotation(64, False), **norms)
+    compare(spec, BF16, make_plan(sequences), multiprocessors=8)
 
 
 def test_a_prompt_of_several_tiles_read_by_a_later_sequence():
     plan = make_plan([(0, 67, [4, 3, 2, 1, 0]), (48, 1, [4, 3, 2, 7])])
-    compare(Attention(1, 16, (0, 0), 0.25), F16, plan, programs=1)
+    compare(Attention(1, 16, (0, 0), 0.25), F16, plan, multiprocessors=1)
 
 
 def test_fp16_scores_do_not_overflow():
     plan = make_plan([(20, 1, [0, 1]), (0, 5, [2])])
-    compare(Attention(1, 64, (0,), 1e-5), F16, plan, programs=2, spread=300)
+    compare(Attention(1, 64, (0,), 1e-5), F16, plan, multiprocessors=2, spread=300)
 
 
 def test_a_rank_without_heads():
-    compare(Attention(1, 16, (), 0.25), F32, MIXED, programs=4)
+    compare(Attention(1, 16, (), 0.25), F32, MIXED, multiprocessors=4)

@@ -1,4 +1,4 @@
-"""Whole models. On the CPU a bucket's first batch stands in for its graph."""
+"""Whole models. On the CPU a bucket's second batch stands in for its graph."""
 
 import dataclasses
 
@@ -28,6 +28,9 @@ STEPS = [
     make_plan([(1, 1, [0])], seed=2),
     make_plan([(2, 1, [0]), *beams(36, 3)], seed=3),
     make_plan([(37, 1, [3, 1, 5])], seed=4),
+    make_plan([(0, 6, [7]), (3, 1, [0])], seed=5),  # the bucket of the second step
+    make_plan([(0, 17, [8, 9])], outputs=[], seed=6),  # and of the first
+    make_plan([(17, 1, [8, 9])], seed=7),
 ]
 
 
@@ -37,15 +40,24 @@ def test_buckets_are_replayed_on_new_plans(config, dtype):
     twin, twin_memory = build(TorchBackend(), Shard(config))
     for plan in STEPS:
         assert_close(program.run(plan).values, twin.run(plan).values, dtype, roundings=6)
-    assert set(program.graphs) == {(4, 1), (1, 0)}
+    assert sorted(bucket.rows for bucket in program.graphs) == [1, 4, 8, 32]
     assert torch.equal(memory[:, :PAGES].isnan().cpu(), twin_memory.isnan())
     assert memory[:, PAGES, :, :, 0].isfinite().all()  # the padding row went here
 
 
-SHORT = [make_plan([(0, 1, [0]), (0, 1, [1])]), make_plan([(i % 2, 1, [2 - i]) for i in range(3)])]
+def test_the_norm_as_the_residual():
+    shard = Shard(dataclasses.replace(GPT, post_layernorm_residual=True))
+    program, twin = (
+        build(ops, shard)[0] for ops in (TritonBackend(F32, None, DEVICE), TorchBackend())
+    )
+    plan = make_plan([(0, 1, [0])])
+    assert_close(program.run(plan).values, twin.run(plan).values)
 
 
-def test_pipeline_stages_run_eagerly_and_unpadded():
+SHORT = [make_plan([(position, 1, [page]) for page in range(3)]) for position in range(2)]
+
+
+def test_pipeline_stages_run_eagerly():
     config, sent = dataclasses.replace(GPT, num_layers=2), []
     pipes = {"send": lambda x: sent.append(x.clone())}, {"receive": lambda x: x.copy_(sent.pop())}
     first, last = (
@@ -66,6 +78,9 @@ class SilentPeer(SingleRank):
 
     def __init__(self, capturable):
         self.capturable = capturable
+
+    def all_gather(self, tensor, sizes, dim):
+        return torch.nn.functional.pad(tensor, (sizes[0], 0))
 
 
 @pytest.mark.parametrize("capturable", [False, True])

@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import pytest
@@ -7,7 +8,8 @@ from gpt3dist.ops.interface import Weight
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.int8 import quantize_runs
 from gpt3dist.ops.triton import TritonBackend
-from gpt3dist.ops.triton.product import SMALL_BATCH_ROWS, quantize
+from gpt3dist.ops.triton.int8 import quantize
+from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS
 from gpt3dist.parallel.group import SingleRank
 
 from .twins import BF16, DEVICE, F16, F32, assert_close, moved, quiet, random_norm
@@ -21,7 +23,7 @@ MANY = SMALL_BATCH_ROWS + 3
     [
         (F32, 37, 100, "layer", True),
         (BF16, 3, 2500, "rms", True),
-        (F16, 1, 7, "layer", False),
+        (F16, 2, 7, "layer", False),
         (BF16, 5, 64, None, True),
         (F32, 0, 64, "rms", True),
     ],
@@ -38,6 +40,7 @@ def test_add_norm(dtype, rows, width, kind, adds):
 
 def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
     ours, twin = TritonBackend(dtype, quantization, DEVICE), TorchBackend(F32, quantization)
+    ours.gpu = dataclasses.replace(ours.gpu, multiprocessors=max(4, ours.gpu.multiprocessors))
     layout = {"gated": activation == "swiglu", "chunk": chunk}
     # torch's division may differ in the last place between devices, and with it an int8 weight.
     matrix = TorchBackend(F32, quantization, DEVICE).matrix(weights, **layout).cpu()
@@ -47,7 +50,7 @@ def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
     )
 
 
-@pytest.mark.parametrize("rows", [3, MANY])
+@pytest.mark.parametrize("rows", [1, 3, MANY])
 @pytest.mark.parametrize(
     ("dtype", "activation", "biased"),
     [
@@ -60,7 +63,7 @@ def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
     ],
 )
 def test_linear(dtype, activation, biased, rows):
-    depth, width = (70 if dtype == F32 else 300), (21 if rows == 3 else 261)
+    depth, width = (70 if dtype == F32 else 300), (261 if rows == MANY else 77)
     weights = [Weight((torch.randn(width, depth) * 0.2).to(dtype)) for _ in range(2)]
     x, bias = torch.randn(rows, depth).to(dtype), torch.randn(2 * width) if biased else None
     actual, expected = linear_pair(dtype, None, x, weights, bias, activation)
@@ -68,9 +71,39 @@ def test_linear(dtype, activation, biased, rows):
     assert_close(actual, expected, dtype)
 
 
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_a_deep_matmul_is_split_and_wraps_its_buffers(activation):
+    weights = [Weight((torch.randn(24, 5000) * 0.02).to(BF16)) for _ in range(2)]
+    x = torch.randn(3, 5000).to(BF16)
+    assert_close(*linear_pair(BF16, None, x, weights, torch.randn(48), activation), BF16)
+
+
+@pytest.mark.parametrize("rms", [False, True])
+def test_one_row_is_normed_inside_its_matmul(rms):
+    arguments = (
+        torch.randn(1, 200) + 3,
+        torch.randn(200),
+        torch.randn(1, 200),
+        random_norm(200, rms),
+    )
+    weights, results = [Weight(torch.randn(150, 200))], []
+    for ops, move in ((TritonBackend(F32, None, DEVICE), moved), (TorchBackend(), lambda x: x)):
+        x, total = ops.add_norm(*map(move, arguments))
+        y = ops.linear(x, ops.matrix(weights), None, None)
+        results.append((y, total.clone(), ops.add_norm(total, None, x, None)[1]))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
 @pytest.mark.parametrize(
     ("rows", "chunk", "activation", "stored"),
-    [(1, 0, "swiglu", False), (70, 24, None, False), (5, 80, "gelu_tanh", True)],
+    [
+        (1, 0, "swiglu", False),
+        (1, 24, None, False),
+        (3, 0, "swiglu", False),
+        (70, 24, None, False),
+        (5, 80, "gelu_tanh", True),
+    ],
 )
 def test_int8_linear(rows, chunk, activation, stored):
     x = torch.randn(rows, 150)
@@ -82,29 +115,30 @@ def test_int8_linear(rows, chunk, activation, stored):
 
 
 def test_quantize_rounds_as_the_twin_does():
-    x = torch.randn(9, 150)
+    x, gpu = torch.randn(9, 150), TritonBackend(device=DEVICE).gpu
     x[0], x[1, :6] = 0, torch.tensor([127, 0.5, 1.5, 2.5, -0.5, -3.5])
-    for actual, expected in zip(quantize(moved(x), 64), quantize_runs(x, 64), strict=True):
+    for actual, expected in zip(quantize(moved(x), 64, gpu), quantize_runs(x, 64), strict=True):
         assert torch.equal(actual.cpu(), expected)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_nan_is_not_lost(quantization):
-    x = torch.randn(2, 40)
-    x[1, 5] = torch.nan
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_nan_is_not_lost(quantization, rows):
+    x = torch.randn(rows, 40)
+    x[-1, 5] = torch.nan
     weights = [Weight(torch.randn(8, 40))]
     actual, _ = linear_pair(F32, quantization, x, weights, None, "squared_relu")
-    assert actual[0].isfinite().all() and not actual[1].isfinite().any()
+    assert actual[:-1].isfinite().all() and not actual[-1].isfinite().any()
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize(("rows", "outputs", "depth"), [(0, 8, 32), (2, 0, 32), (2, 8, 0)])
-def test_empty_products(quantization, rows, outputs, depth):
+def test_empty_matmuls(quantization, rows, outputs, depth):
     x, weights = torch.randn(rows, depth), [Weight(torch.randn(outputs, depth))]
     assert_close(*linear_pair(F32, quantization, x, weights, None, None))
 
 
-@pytest.mark.parametrize("rows", [2, MANY])
+@pytest.mark.parametrize("rows", [1, 2, MANY])
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_logits_never_pass_through_half_precision(dtype, rows):
     x, table = (300 * torch.randn(rows, 48)).to(dtype), (300 * torch.randn(37, 48)).to(dtype)

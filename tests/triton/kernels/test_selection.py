@@ -7,17 +7,25 @@ from generation.support import heir_words
 
 from gpt3dist.ops.reference import selection as twin
 from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Heirs, Rules
-from gpt3dist.ops.triton.draw import noise
-from gpt3dist.ops.triton.relay import fill_in
+from gpt3dist.ops.triton.placeholders import fill_in
+from gpt3dist.ops.triton.sample import noise
 from gpt3dist.ops.triton.selection import TritonLogits
+from gpt3dist.ops.triton.summary import summarize
+from gpt3dist.ops.triton.top_k import largest
 
 from .twins import DEVICE, moved, quiet
 
 pytestmark = quiet
 
 
+def on_gpu(values, relayed=None):
+    """With rows further apart than the vocabulary, as a padded head leaves them."""
+    spaced = moved(torch.nn.functional.pad(values, (0, 3), value=torch.nan))[:, :-3]
+    return TritonLogits(summarize(spaced), len(values), [] if relayed is None else relayed)
+
+
 def pair(values):
-    return TritonLogits(moved(values)), twin.TorchLogits(values)
+    return on_gpu(values), twin.TorchLogits(values)
 
 
 def make_rules(rng, count, rows, vocabulary, edited, **choices):
@@ -85,6 +93,13 @@ def test_best(vocabulary, edited, tied):
     assert_same(ours.best(rules, sizes, counts), theirs.best(rules, sizes, counts))
 
 
+@pytest.mark.parametrize(("length", "count"), [(5, 9), (700, 1), (8195, 40), (8195, 3000)])
+def test_the_largest_keys(length, count):
+    keys = torch.stack([torch.randperm(length) * step + 1 for step in (1, 2**49)])
+    found = largest(moved(keys), count).cpu().sort(descending=True).values
+    assert torch.equal(found, keys.topk(min(count, length)).values)
+
+
 @pytest.mark.parametrize("vocabulary", [3, 700])
 def test_heirs_are_relayed_after_the_draws(vocabulary):
     rng, values, relayed = np.random.default_rng(3), torch.randn(6, vocabulary), []
@@ -95,12 +110,12 @@ def test_heirs_are_relayed_after_the_draws(vocabulary):
         Heirs(group, slots, likely[:ends], rng.integers(1, 99, (sizes[group], columns), np.int32))
         for group, slots, ends, columns in [(3, 300, 2, 3), (0, 3, 0, 1), (1, 1, 1, 0)]
     ]
-    logits = TritonLogits(moved(values), relayed)
+    logits = on_gpu(values, relayed)
     tokens, _ = logits.queue_sample(rules)()
     found = logits.queue_best(rules, sizes, counts, heirs)()
     expected = [*tokens, *heir_words(found, counts, heirs)]
     plan = moved(torch.tensor([5, *range(-1, -1 - len(expected), -1), 0], dtype=torch.int32))
-    fill_in(plan, torch.cat(relayed))
+    fill_in(plan, len(plan), torch.cat(relayed))
     assert plan.tolist() == [5, *expected, 0]
 
 

@@ -1,4 +1,4 @@
-"""Handing one step's choices to the next on the device, before the host has seen them."""
+"""Overlap scheduling: filling in a step's tokens and pages before the host has seen them."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpt3dist.ops.reference.transfer import upload
 from gpt3dist.ops.selection import Heirs
 from gpt3dist.ops.triton.language import runtime_range
-from gpt3dist.ops.triton.transfer import upload
 
 _BLOCK = 256
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
-def heirs_kernel(
+def survivors_kernel(
     rules: tl.tensor,  # of the candidates: the place within the group
     tokens: tl.tensor,
     groups: tl.tensor,  # [groups, 7]: the values that are loaded first
@@ -25,14 +25,16 @@ def heirs_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     group = groups + 7 * tl.program_id(0)
-    first, end, slots = tl.load(group), tl.load(group + 1), tl.load(group + 2)
+    first, slots = tl.load(group), tl.load(group + 2)
+    end = first + tl.load(group + 1)
     end_ids, pages, columns = tl.load(group + 3), tl.load(group + 4), tl.load(group + 5)
     out += tl.load(group + 6)
     taken = slots * 0
     for start in runtime_range(first, end, BLOCK):
         place = start + tl.arange(0, BLOCK)
         goes = place < end
-        token, rule = tl.load(tokens + place, goes, 0), tl.load(rules + place, goes, 0)
+        token, rule = tl.load(tokens + place, goes, -1), tl.load(rules + place, goes, 0)
+        goes = token >= 0
         for index in runtime_range(end_ids, pages, 1):
             goes = goes & (token != tl.load(lists + index))
         slot = taken + tl.cumsum(goes.to(tl.int32)) - 1
@@ -45,19 +47,21 @@ def heirs_kernel(
             tl.store(words + 1 + column, page, goes)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "known"])
 def fill_kernel(
-    words: tl.tensor, relayed: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+    words: tl.tensor, relayed: tl.tensor, count: tl.tensor, known: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     word = tl.load(words + at, at < count, 0)
+    placeholder = (word < 0) & (word >= -known)  # the gaps between arrays may hold anything
     # A failed choice is negative. Its row is ignored, but must still be a valid one.
-    value = tl.maximum(tl.load(relayed - 1 - word, word < 0, 0), 0)
-    tl.store(words + at, value, word < 0)
+    value = tl.maximum(tl.load(relayed - 1 - word, placeholder, 0), 0)
+    tl.store(words + at, value, placeholder)
 
 
-def find_heirs(fields: Tensor, spans: np.ndarray, heirs: Sequence[Heirs]) -> Tensor:
-    """The words to relay. `fields` is [4, n] of Candidates; `spans` [groups, 2] of its columns."""
+def find_survivors(fields: Tensor, spans: np.ndarray, heirs: Sequence[Heirs]) -> Tensor:
+    """The words to relay. `fields` is [4, n] of Candidates, and `spans` is [groups, 2]: each
+    group's first column and its count."""
     lists: list[np.ndarray] = []
     groups, listed, words = [], 0, 0
     for group, slots, end_ids, pages in heirs:
@@ -66,11 +70,10 @@ def find_heirs(fields: Tensor, spans: np.ndarray, heirs: Sequence[Heirs]) -> Ten
         listed, words = listed + len(end_ids) + pages.size, words + slots * (1 + pages.shape[1])
     inputs = upload((np.array(groups), np.concatenate([*lists, [0]])), fields.device)  # never empty
     out = torch.zeros(words, dtype=torch.int32, device=fields.device)
-    heirs_kernel[(len(heirs),)](fields[0], fields[1], *inputs, out, _BLOCK)
+    survivors_kernel[(len(heirs),)](fields[0], fields[1], *inputs, out, _BLOCK)
     return out
 
 
-def fill_in(words: Tensor, relayed: Tensor) -> None:
-    """Replace each `relayed(index)` among the words."""
-    if count := len(words):
-        fill_kernel[(triton.cdiv(count, _BLOCK),)](words, relayed, count, _BLOCK)
+def fill_in(words: Tensor, count: int, relayed: Tensor) -> None:
+    """Replace each placeholder among the first `count` words."""
+    fill_kernel[(triton.cdiv(count, _BLOCK),)](words, relayed, count, len(relayed), _BLOCK)

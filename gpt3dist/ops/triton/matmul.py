@@ -1,0 +1,201 @@
+"""Linear layers: `matvec` for one row, a split-K kernel for few rows and W8A8, else cuBLAS."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpt3dist.ops.interface import Activation
+from gpt3dist.ops.reference.int8 import Int8Matrix
+from gpt3dist.ops.triton.activation import bias_activation, epilogue, output_width
+from gpt3dist.ops.triton.gpu import Gpu
+from gpt3dist.ops.triton.int8 import quantize
+from gpt3dist.ops.triton.language import CACHE_LINE, arrives_last, dot, prefetch, wait_for_inputs
+from gpt3dist.ops.triton.matvec import matvec, suits_matvec
+from gpt3dist.ops.triton.norm import AddNorm, add_norm
+
+# Float matmuls of up to this many rows use our kernel. tools/gpu_check.py times it against cuBLAS.
+SMALL_BATCH_ROWS = 16
+
+
+class MatmulTiling(NamedTuple):
+    rows: int  # of the input
+    columns: int  # rows of the weight; for SwiGLU, half are the gate's
+    depth: int  # inputs in one step of the loop
+    stages: int
+    splits: int  # programs that share a tile's inputs (split-K)
+    warps: int = 4
+    prefetched: int = 0  # cache lines of each weight row that L2 is asked for before the input
+
+
+@triton.jit(do_not_specialize=["rows"])
+def matmul_kernel(
+    x: tl.tensor,  # [rows, DEPTH]
+    x_scales: tl.tensor,  # [rows, STEPS], for int8
+    weight: tl.tensor,  # [OUTPUTS, DEPTH]
+    scales: tl.tensor,  # [STEPS, OUTPUTS], for int8
+    bias: tl.tensor,
+    out: tl.tensor,  # [rows, WIDTH]
+    partials: tl.tensor,  # fp32 [tiles, SPLITS, BLOCK_COLUMNS, BLOCK_ROWS]
+    counters: tl.tensor,  # [tiles]
+    rows: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PREFETCHED: tl.constexpr,
+) -> None:
+    """As weight @ x.T: Hopper's tensor cores take 64 rows on the left and few on the right."""
+    GATED: tl.constexpr = OUTPUTS != WIDTH
+    COLUMNS: tl.constexpr = BLOCK_COLUMNS // 2 if GATED else BLOCK_COLUMNS
+    STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
+    SHARE: tl.constexpr = (STEPS + SPLITS - 1) // SPLITS
+    EVEN: tl.constexpr = STEP == BLOCK_STEP and SHARE * SPLITS * STEP == DEPTH
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    index = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[:, None]
+    output = index // 2 if GATED else index  # gate and up rows alternate
+    live, held = row[None, :] < rows, output < WIDTH
+    weight_row = output + index % 2 * WIDTH if GATED else output
+    first = tl.program_id(2) * SHARE
+    lane = tl.arange(0, BLOCK_STEP)
+    weight += weight_row.to(tl.int64) * DEPTH
+    x += row[None, :].to(tl.int64) * DEPTH + lane[:, None]
+    if PREFETCHED:
+        LINE: tl.constexpr = CACHE_LINE * 8 // weight.dtype.element_ty.primitive_bitwidth
+        line = first * STEP + tl.arange(0, PREFETCHED)[None, :] * LINE
+        prefetch(weight + line, held & (line < tl.minimum(DEPTH, (first + SHARE) * STEP)))
+    weight += lane[None, :]
+
+    wait_for_inputs()
+    total = tl.full((BLOCK_COLUMNS, BLOCK_ROWS), 0.0, tl.float32)
+    for done in tl.range(SHARE, num_stages=STAGES):  # asked for here, scales are pipelined too
+        step = first + done
+        inside = lane < BLOCK_STEP if EVEN else (lane < STEP) & (step * STEP + lane < DEPTH)
+        w = tl.load(weight + step * STEP, held & inside[None, :], 0.0)
+        tile = tl.load(x + step * STEP, live & inside[:, None], 0.0)
+        if scales is None:
+            total = dot(w, tile, total)
+        else:
+            scale = tl.load(scales + step * OUTPUTS + weight_row, held & (step < STEPS), 0.0)
+            x_scale = tl.load(x_scales + row[None, :] * STEPS + step, live & (step < STEPS), 0.0)
+            total += tl.dot(w, tile, out_dtype=tl.int32).to(tl.float32) * scale * x_scale
+
+    if SPLITS > 1:  # the last program adds the partial sums, always in the same order
+        SIZE: tl.constexpr = BLOCK_COLUMNS * BLOCK_ROWS
+        number = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        partials += number * SPLITS * SIZE + tl.arange(0, SIZE).reshape(BLOCK_COLUMNS, BLOCK_ROWS)
+        tl.store(partials + tl.program_id(2) * SIZE, total)
+        if not arrives_last(counters + number, SPLITS):
+            return
+        total = tl.load(partials, cache_modifier=".cg")
+        for split in tl.static_range(1, SPLITS):
+            total += tl.load(partials + split * SIZE, cache_modifier=".cg")
+    if GATED:
+        gate, up = total.T.reshape(BLOCK_ROWS, COLUMNS, 2).split()
+    else:
+        gate, up = total.T, total.T
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    result = epilogue(gate, up, bias, column, WIDTH, ACTIVATION)
+    target = out + row[:, None].to(tl.int64) * WIDTH + column
+    tl.store(target, result, (row[:, None] < rows) & (column < WIDTH))
+
+
+def linear(
+    x: AddNorm | Tensor,
+    matrix: Tensor | Int8Matrix,
+    bias: Tensor | None,
+    activation: Activation | None,
+    dtype: torch.dtype,
+    gpu: Gpu,
+    out: Tensor | None = None,
+) -> Tensor:
+    """activation(x @ matrix.T + bias), summed in fp32 and returned in `dtype`, or in `out`."""
+    weight = matrix.values if isinstance(matrix, Int8Matrix) else matrix
+    rows = len(x if isinstance(x, Tensor) else x.update)
+    if out is None:
+        out = weight.new_empty(rows, output_width(len(weight), activation), dtype=dtype)
+    if rows == 1 and weight.numel() and suits_matvec(matrix):
+        matvec(x, matrix, bias, activation, out, gpu)
+        return out
+    inputs = torch.float32 if isinstance(matrix, Int8Matrix) else matrix.dtype
+    x = x.to(inputs) if isinstance(x, Tensor) else add_norm(x, inputs, gpu)
+    if not rows or not weight.numel():
+        return out.zero_()
+    # The process may have let cuBLAS round fp32 to tf32, and that setting is not ours to change.
+    rounds = inputs == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if isinstance(matrix, Int8Matrix) or rows <= SMALL_BATCH_ROWS or rounds:
+        kernel_matmul(x, matrix, bias, activation, out, gpu)
+    else:
+        library_matmul(x, matrix, bias, activation, out, gpu)
+    return out
+
+
+def library_matmul(
+    x: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    activation: Activation | None,
+    out: Tensor,
+    gpu: Gpu,
+) -> None:
+    product = out if out.shape[1] == len(matrix) else out.new_empty(len(x), len(matrix))
+    if out.dtype == x.dtype:
+        torch.mm(x, matrix.T, out=product)
+    elif x.is_cuda:
+        torch.mm(x, matrix.T, out_dtype=out.dtype, out=product)
+    else:  # torch has `out_dtype` on CUDA alone
+        torch.mm(x.to(out.dtype), matrix.T.to(out.dtype), out=product)
+    if bias is not None or activation is not None:
+        bias_activation(product, bias, activation, out, gpu)
+
+
+def matmul_tiling(
+    rows: int, outputs: int, depth: int, item_size: int, group_size: int, gpu: Gpu
+) -> MatmulTiling:
+    """`group_size` is that of int8 weights, and 0 for floats."""
+    block_rows = min(64, max(16, triton.next_power_of_2(rows)))
+    step = group_size or (32 if item_size == 4 else 128)
+    tiles = triton.cdiv(rows, block_rows) * triton.cdiv(outputs, 64)
+    splits = max(1, min(8, 2 * gpu.multiprocessors // tiles, depth // (4 * step)))
+    splits = 1 << splits.bit_length() - 1
+    stage_bytes = (block_rows + 64) * max(32, triton.next_power_of_2(step)) * item_size
+    return MatmulTiling(
+        block_rows, 64, step, max(1, min(4, 96 * 1024 // stage_bytes)), splits, 4, 4
+    )
+
+
+def kernel_matmul(
+    x: Tensor,
+    matrix: Tensor | Int8Matrix,
+    bias: Tensor | None,
+    activation: Activation | None,
+    out: Tensor,
+    gpu: Gpu,
+) -> None:
+    weight, scales, x_scales, group_size = matrix, None, None, 0
+    if isinstance(matrix, Int8Matrix):
+        weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.run
+        x, x_scales = quantize(x, group_size, gpu)
+    assert isinstance(weight, Tensor)
+    (rows, width), (outputs, depth) = out.shape, weight.shape
+    tiling = matmul_tiling(rows, outputs, depth, weight.element_size(), group_size, gpu)
+    grid = triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.columns), tiling.splits
+    partials = None
+    if tiling.splits > 1:
+        partials = out.new_empty(*grid, tiling.columns, tiling.rows, dtype=torch.float32)
+    block_step = max(32, triton.next_power_of_2(tiling.depth))  # the least depth of an int8 dot
+    matmul_kernel[grid](
+        *(x, x_scales, weight, scales, bias, out, partials, gpu.counters, rows),
+        *(activation, outputs, width, depth, tiling.depth, tiling.rows, tiling.columns),
+        *(block_step, tiling.stages, tiling.splits, tiling.prefetched * gpu.overlap),
+        num_warps=tiling.warps,
+        launch_pdl=gpu.overlap,
+    )

@@ -10,11 +10,12 @@ import click
 import torch
 import torch.distributed as dist
 
-from gpt3dist.ops.interface import KVShape, Limits, Weight
+from gpt3dist.ops.interface import KVShape, Limits
 from gpt3dist.ops.native.backend import KVMemory, NativeBackend
 from gpt3dist.ops.native.library import Engine
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.weight import Weight
 from gpt3dist.parallel.group import DistributedGroup
 from gpt3dist.runtime.host import memory_file, usable_cores
 from gpt3dist.runtime.wire import Wire
@@ -27,8 +28,8 @@ INPUTS = 16
 def shared_step(group: SharedGroup, rows: int, width: int) -> Callable[[], object]:
     """The engine's own REDUCE op, after the smallest product that writes its fp64 terms."""
     ops = NativeBackend(engine=Engine(1))
-    table = ops.table(Weight(torch.ones(1, INPUTS)), head=False)
-    matrix = ops.matrix([Weight(torch.ones(width, INPUTS))], chunk=INPUTS)
+    table = ops.table(Weight("float", torch.ones(1, INPUTS)), head=False)
+    matrix = ops.matrix([Weight("float", torch.ones(width, INPUTS))], chunk=INPUTS)
 
     def forward(batch: KVMemory) -> None:
         for _ in range(SUMS):

@@ -4,19 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
-
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.ops.interface import Weight
+from gpt3dist.ops.weight import Array, Weight
 from gpt3dist.parallel.partition import Partition
 
 _VOCABULARY_UNIT = 64  # the widest native tile
 
 
 class StoredTensor(Protocol):
-    """A tensor that is read only where it is indexed. A torch tensor is one too."""
+    """A tensor that is read only where it is indexed. Arrays and `Weight`s qualify too."""
 
-    def __getitem__(self, index: tuple[slice, ...], /) -> Tensor:
+    def __getitem__(self, index: tuple[slice, ...], /) -> Array:
         """One unit-step slice for each dimension. The result may be a view of a mapped file."""
 
 
@@ -26,10 +24,7 @@ class TensorSpec(NamedTuple):
 
 
 def canonical_tensors(config: GPT3Config) -> dict[str, TensorSpec]:
-    """Every tensor of the model by name. Linear weights are [out, in].
-
-    An int8 `NAME.weight` comes with an fp32 `NAME.weight_scale` of [out], not listed here.
-    """
+    """Every tensor of the model by name. Linear weights are [out, in]."""
     axes: dict[str, tuple[str, ...]] = {"word_embeddings.weight": ("vocabulary", "hidden")}
 
     def add(name: str, bias: bool, *dimensions: str) -> None:
@@ -150,14 +145,15 @@ class ShardReader:
         self.shard = shard
         self._tensors, self._specs = tensors, canonical_tensors(shard.config)
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Array:
         return self._tensors[name][self.shard.index(self._specs[name])]
 
     def weight(self, module: str) -> Weight:
         name = f"{module}.weight"
-        scale = self._tensors.get(f"{name}_scale")
-        outputs = self.shard.index(self._specs[name])[:1]
-        return Weight(self.read(name), None if scale is None else scale[outputs])
+        stored = self.read(name)
+        if (scale := self._tensors.get(f"{name}_scale")) is not None:  # until readers give Weights
+            return Weight("int8", stored, scale[self.shard.index(self._specs[name])[:1]][:, None])
+        return stored if isinstance(stored, Weight) else Weight("float", stored)
 
-    def bias(self, module: str) -> Tensor | None:
+    def bias(self, module: str) -> Array | None:
         return self.read(f"{module}.bias") if f"{module}.bias" in self._specs else None

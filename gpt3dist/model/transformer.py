@@ -4,7 +4,7 @@ Each takes the operators of the current call: the back end's own when generating
 differentiable forms in `GPT3Model.forward`.
 """
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
 from gpt3dist.model.layout import Shard, ShardReader
@@ -17,6 +17,7 @@ from gpt3dist.ops.interface import (
     Rotation,
     Rows,
 )
+from gpt3dist.ops.weight import to_numpy
 from gpt3dist.parallel.layers import ColumnParallelLinear, RowParallelLinear, Stored
 from gpt3dist.parallel.mappings import CopiedHeads
 
@@ -127,9 +128,9 @@ class GPT3ParallelTransformerLayer(nn.Module):
 
 
 def _read(ops: Backend, reader: ShardReader, *names: str) -> Stored:
-    biases = [bias for bias in map(reader.bias, names) if bias is not None]
+    biases = [to_numpy(bias) for bias in map(reader.bias, names) if bias is not None]
     return Stored(
-        ops, [reader.weight(name) for name in names], torch.cat(biases) if biases else None
+        ops, [reader.weight(name) for name in names], np.concatenate(biases) if biases else None
     )
 
 

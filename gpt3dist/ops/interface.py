@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import Logits
+from gpt3dist.ops.weight import Array, Weight
 
 # Each back end has its own form of these; the model only hands them back to it.
 Rows: TypeAlias = Any  # activations, [rows, width]
@@ -30,13 +31,6 @@ class Group(Protocol):
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
         """Join the ranks' tensors, whose extents along `dim` are `sizes`."""
-
-
-class Weight(NamedTuple):
-    """[out, in] as stored, possibly a strided view of a mapped file."""
-
-    values: Tensor
-    scale: Tensor | None = None  # [out] fp32, when `values` is int8
 
 
 class Norm(NamedTuple):
@@ -113,7 +107,7 @@ class Backend(Protocol):
     def table(self, weight: Weight, *, head: bool) -> Matrix:
         """A weight for `embedding` and, if `head`, for `logits`."""
 
-    def vector(self, values: Tensor) -> Tensor:
+    def vector(self, values: Array) -> Tensor:
         """A bias or a norm's gain."""
 
     def embedding(self, batch: Batch, table: Matrix, first: int) -> Rows:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpt3dist.ops.interface import Activation, Backend, Batch, Group, Rows, Weight
+from gpt3dist.ops.interface import Activation, Backend, Batch, Group, Rows
 from gpt3dist.ops.reference.backend import TorchBackend, look_up
+from gpt3dist.ops.weight import Array, Weight
 from gpt3dist.parallel import mappings
 from gpt3dist.parallel.differentiable import DifferentiableOps
 from gpt3dist.parallel.group import GroupLike, as_group
@@ -25,7 +26,7 @@ class Stored(NamedTuple):
 
     ops: Backend
     weights: Sequence[Weight]  # stacked along the outputs
-    bias: Tensor | None = None
+    bias: Array | None = None
     chunk: int = 1  # the split dimension is dealt out in runs of this length
     activation: Activation | None = None  # of a column layer
     copied: mappings.CopiedHeads | None = None  # of a column layer
@@ -160,4 +161,4 @@ def _draw(
     init_method(whole)
     own = whole.split(Partition(shape[dim], group.size).sizes, dim)[group.rank]
     ops = TorchBackend(whole.dtype, device=whole.device)
-    return Stored(ops, [Weight(own)], torch.zeros(len(own)) if bias else None)
+    return Stored(ops, [Weight("float", own)], torch.zeros(len(own)) if bias else None)

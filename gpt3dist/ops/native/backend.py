@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Limits, Norm, Weight
+from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Limits, Norm
 from gpt3dist.ops.native import abi
 from gpt3dist.ops.native.abi import PAD, Format, NormKind, Op, OpKind, round_up
 from gpt3dist.ops.native.library import Engine
@@ -16,6 +16,8 @@ from gpt3dist.ops.native.program import SPARE_PAGES, NativeProgram, Recording
 from gpt3dist.ops.native.tape import Rows
 from gpt3dist.ops.native.weights import FORMATS, Packed, Packer, address, padded_vector, source_of
 from gpt3dist.ops.plan import PAGE_TOKENS
+from gpt3dist.ops.reference.transfer import to_torch
+from gpt3dist.ops.weight import Array, Weight
 
 
 class KVMemory(NamedTuple):
@@ -48,13 +50,13 @@ class NativeBackend:
     def table(self, weight: Weight, *, head: bool) -> Packed | Tensor:
         if head:
             packed = self._packer.pack([weight])
-            if self._packer.rounds and weight.scale is None:
+            if self._packer.rounds and weight.format == "float":
                 self._packer.float_head = weight
             return packed
-        values = weight.values if weight.scale is None else weight.values * weight.scale[:, None]
+        values = to_torch(weight.dequantize())
         return torch.empty(values.shape, dtype=self.dtype, device="cpu").copy_(values)
 
-    def vector(self, values: Tensor) -> Tensor:
+    def vector(self, values: Array) -> Tensor:
         return padded_vector(values)
 
     def embedding(self, batch: KVMemory, table: Packed | Tensor, first: int) -> Rows:
@@ -164,7 +166,7 @@ class NativeBackend:
         if isinstance(table, Packed):
             op.matrix, width, table.looked_up = table.matrix, table.matrix.inputs, True
         else:
-            op.table, width = source_of(Weight(table)), table.shape[1]
+            op.table, width = source_of(Weight("float", table)), table.shape[1]
         out = Rows(width, False)
         self._recording.tape.add(op, {}, out=out)
         return out

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt3dist.ops.interface import Weight
 from gpt3dist.ops.native import abi
 from gpt3dist.ops.native.abi import Format, round_up
 from gpt3dist.ops.native.library import Engine, check, library
 from gpt3dist.ops.native.memory import Arena, Bytes
 from gpt3dist.ops.reference.int8 import run_length
+from gpt3dist.ops.reference.transfer import to_torch
+from gpt3dist.ops.weight import Weight
 
 FORMATS = {
     torch.float32: Format.F32,
@@ -33,7 +34,7 @@ _SLACK = 128  # floats that a kernel may read past the end of a vector
 
 def padded_vector(values: Tensor | np.ndarray) -> Tensor:
     vector = torch.zeros(len(values) + _SLACK, dtype=torch.float32, device="cpu")
-    vector[: len(values)] = torch.as_tensor(values, device="cpu").detach()
+    vector[: len(values)] = to_torch(values).detach()
     return vector
 
 
@@ -42,7 +43,7 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def source_of(weight: Weight) -> abi.Source:
-    values, scale = weight
+    values, scale = weight.values, weight.scales
     kind = FORMATS[values.dtype]
     return abi.Source(values.data_ptr(), address(scale), *values.stride(), kind, len(values))
 
@@ -78,8 +79,10 @@ class Packer:
     def pack(self, parts: Sequence[Weight], gated: bool = False, chunk: int = 0) -> Packed:
         outputs = sum(len(part.values) for part in parts) // (2 if gated else 1)
         int8 = self._format == Format.I8
-        self.rounds |= self._format == Format.BF16 and parts[0].values.dtype == torch.float32
-        rotated = int8 and any(part.scale is None for part in parts)  # stored levels stay
+        self.rounds |= (
+            self._format == Format.BF16 and to_torch(parts[0].values).dtype == torch.float32
+        )
+        rotated = int8 and any(part.format == "float" for part in parts)  # stored levels stay
         shape = outputs, parts[0].values.shape[1]
         longest = _ROTATED_RUN if rotated else INT8_RUN if int8 else shape[1]
         run = chunk or round_up(max(min(longest, shape[1]), 1), abi.PAD)
@@ -155,10 +158,11 @@ def _balancing_gain(hidden: np.ndarray) -> np.ndarray:
 
 
 def _readable(weight: Weight) -> Weight:
-    values, scale = weight
+    values, scale = to_torch(weight.values), weight.scales
     return Weight(
+        weight.format,
         values.cpu() if values.dtype in FORMATS else values.to("cpu", torch.float32),
-        None if scale is None else scale.to("cpu", torch.float32).contiguous(),
+        None if scale is None else to_torch(scale).to("cpu", torch.float32).contiguous(),
     )
 
 

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Limits, Norm, Weight
+from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Limits, Norm
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
 from gpt3dist.ops.reference import fused
 from gpt3dist.ops.reference.attention import PagedBatch, split_heads
 from gpt3dist.ops.reference.int8 import Int8Matrix
 from gpt3dist.ops.reference.selection import TorchLogits
+from gpt3dist.ops.reference.transfer import to_torch
+from gpt3dist.ops.weight import Array, Weight
 
 
 def look_up(ids: Tensor, table: Tensor) -> Tensor:
@@ -43,8 +45,8 @@ class TorchBackend:
     def table(self, weight: Weight, *, head: bool) -> Tensor:
         return nn.Parameter(self._floats(weight).clone(memory_format=torch.contiguous_format))
 
-    def vector(self, values: Tensor) -> Tensor:
-        return nn.Parameter(values.to(self.device, torch.float32, copy=True))
+    def vector(self, values: Array) -> Tensor:
+        return nn.Parameter(to_torch(values).to(self.device, torch.float32, copy=True))
 
     def embedding(self, batch: PagedBatch, table: Tensor, first: int) -> Tensor:
         return look_up(batch.tokens - first, table)
@@ -109,10 +111,7 @@ class TorchBackend:
         return EagerProgram(forward, kv_memory)
 
     def _floats(self, weight: Weight) -> Tensor:
-        values = weight.values.to(self.device)
-        if weight.scale is not None:
-            values = values * weight.scale.to(self.device)[:, None]
-        return values.to(self.dtype)
+        return to_torch(weight.dequantize()).to(self.device).to(self.dtype)
 
 
 class EagerProgram:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpt3dist.ops.interface import Weight
+from gpt3dist.ops.reference.transfer import to_torch
+from gpt3dist.ops.weight import Weight
 
 INT8_RUN = 64  # inputs that share a scale
 
@@ -45,7 +46,8 @@ class Int8Matrix(nn.Module):
         return F.linear((values * scales[..., None]).flatten(1), weight.flatten(1))
 
     def _quantize(self, weight: Weight, device: torch.device) -> tuple[Tensor, Tensor]:
-        if weight.scale is None:
-            return quantize_runs(weight.values.to(device), self.run)
-        values = _in_runs(weight.values.to(device), self.run)
-        return values, weight.scale.to(device)[:, None].expand(values.shape[:2])
+        values = to_torch(weight.values).to(device)
+        if weight.format == "float":
+            return quantize_runs(values, self.run)
+        values = _in_runs(values, self.run)
+        return values, to_torch(weight.scales).to(device).expand(values.shape[:2])

@@ -1,13 +1,28 @@
-"""Copying a step's NumPy arrays to the device in one transfer, without waiting for it."""
+"""NumPy arrays as torch tensors: views of weights, and a step's inputs in one transfer."""
 
 from collections.abc import Sequence
 from itertools import accumulate
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpt3dist.ops.weight import BFLOAT16, Array
+
 _ALIGNMENT = 4  # words; Triton compiles a kernel again for a pointer that is off 16 bytes
+
+
+def to_torch(array: Array) -> Tensor:
+    """A view that must not be written to. A tensor is returned as it is."""
+    if isinstance(array, Tensor):
+        return array
+    if array.dtype == BFLOAT16:
+        return to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if not array.flags.writeable:  # torch has no read-only tensors, and would warn
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)
 
 
 def word_offsets(arrays: Sequence[np.ndarray]) -> list[int]:

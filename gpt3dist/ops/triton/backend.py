@@ -14,7 +14,6 @@ from gpt3dist.ops.interface import (
     KVShape,
     Limits,
     Norm,
-    Weight,
 )
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.int8 import Int8Matrix
@@ -25,6 +24,7 @@ from gpt3dist.ops.triton.language import INTERPRETED
 from gpt3dist.ops.triton.matmul import linear
 from gpt3dist.ops.triton.norm import AddNorm, add_norm
 from gpt3dist.ops.triton.program import GRAPH_OUTPUTS, GRAPH_ROWS, GraphProgram
+from gpt3dist.ops.weight import Weight
 
 _HEAD_ROWS = 16  # cuBLAS has a slower kernel for logits whose rows are not aligned
 

@@ -4,12 +4,12 @@ from functools import partial
 import pytest
 import torch
 
-from gpt3dist.ops.interface import Weight
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.int8 import quantize_runs
 from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.ops.triton.int8 import quantize
 from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS
+from gpt3dist.ops.weight import Weight
 from gpt3dist.parallel.group import SingleRank
 
 from .twins import BF16, DEVICE, F16, F32, assert_close, moved, quiet, random_norm
@@ -64,7 +64,7 @@ def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
 )
 def test_linear(dtype, activation, biased, rows):
     depth, width = (70 if dtype == F32 else 300), (261 if rows == MANY else 77)
-    weights = [Weight((torch.randn(width, depth) * 0.2).to(dtype)) for _ in range(2)]
+    weights = [Weight("float", (torch.randn(width, depth) * 0.2).to(dtype)) for _ in range(2)]
     x, bias = torch.randn(rows, depth).to(dtype), torch.randn(2 * width) if biased else None
     actual, expected = linear_pair(dtype, None, x, weights, bias, activation)
     assert actual.dtype == dtype
@@ -73,7 +73,7 @@ def test_linear(dtype, activation, biased, rows):
 
 @pytest.mark.parametrize("activation", [None, "swiglu"])
 def test_a_deep_matmul_is_split_and_wraps_its_buffers(activation):
-    weights = [Weight((torch.randn(24, 5000) * 0.02).to(BF16)) for _ in range(2)]
+    weights = [Weight("float", (torch.randn(24, 5000) * 0.02).to(BF16)) for _ in range(2)]
     x = torch.randn(3, 5000).to(BF16)
     assert_close(*linear_pair(BF16, None, x, weights, torch.randn(48), activation), BF16)
 
@@ -86,7 +86,7 @@ def test_one_row_is_normed_inside_its_matmul(rms):
         torch.randn(1, 200),
         random_norm(200, rms),
     )
-    weights, results = [Weight(torch.randn(150, 200))], []
+    weights, results = [Weight("float", torch.randn(150, 200))], []
     for ops, move in ((TritonBackend(F32, None, DEVICE), moved), (TorchBackend(), lambda x: x)):
         x, total = ops.add_norm(*map(move, arguments))
         y = ops.linear(x, ops.matrix(weights), None, None)
@@ -108,9 +108,11 @@ def test_one_row_is_normed_inside_its_matmul(rms):
 def test_int8_linear(rows, chunk, activation, stored):
     x = torch.randn(rows, 150)
     x[:, 3] *= 30
-    weights = [Weight(torch.randn(11, 150)) for _ in range(2)]
+    weights = [Weight("float", torch.randn(11, 150)) for _ in range(2)]
     if stored:
-        weights = [Weight(torch.randint(-127, 128, (22, 150), dtype=torch.int8), torch.rand(22))]
+        weights = [
+            Weight("int8", torch.randint(-127, 128, (22, 150), dtype=torch.int8), torch.rand(22, 1))
+        ]
     assert_close(*linear_pair(BF16, "int8", x, weights, torch.randn(22), activation, chunk))
 
 
@@ -126,7 +128,7 @@ def test_quantize_rounds_as_the_twin_does():
 def test_a_nan_is_not_lost(quantization, rows):
     x = torch.randn(rows, 40)
     x[-1, 5] = torch.nan
-    weights = [Weight(torch.randn(8, 40))]
+    weights = [Weight("float", torch.randn(8, 40))]
     actual, _ = linear_pair(F32, quantization, x, weights, None, "squared_relu")
     assert actual[:-1].isfinite().all() and not actual[-1].isfinite().any()
 
@@ -134,7 +136,7 @@ def test_a_nan_is_not_lost(quantization, rows):
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize(("rows", "outputs", "depth"), [(0, 8, 32), (2, 0, 32), (2, 8, 0)])
 def test_empty_matmuls(quantization, rows, outputs, depth):
-    x, weights = torch.randn(rows, depth), [Weight(torch.randn(outputs, depth))]
+    x, weights = torch.randn(rows, depth), [Weight("float", torch.randn(outputs, depth))]
     assert_close(*linear_pair(F32, quantization, x, weights, None, None))
 
 
@@ -143,7 +145,7 @@ def test_empty_matmuls(quantization, rows, outputs, depth):
 def test_logits_never_pass_through_half_precision(dtype, rows):
     x, table = (300 * torch.randn(rows, 48)).to(dtype), (300 * torch.randn(37, 48)).to(dtype)
     ops = TritonBackend(dtype, None, DEVICE)
-    logits = ops.logits(moved(x), ops.table(Weight(table), head=True), SingleRank(), [37])
+    logits = ops.logits(moved(x), ops.table(Weight("float", table), head=True), SingleRank(), [37])
     assert_close(logits, x.double() @ table.double().T, F32)
 
 
@@ -151,5 +153,5 @@ def test_fp32_stays_exact_when_the_process_allows_tf32(request):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
-    x, weights = torch.randn(MANY + 64, 64), [Weight(torch.randn(24, 64))]
+    x, weights = torch.randn(MANY + 64, 64), [Weight("float", torch.randn(24, 64))]
     assert_close(*linear_pair(F32, None, x, weights, None, None))

@@ -85,15 +85,17 @@ bool read_plan(const int32_t* plan, int64_t length, const Limits& limits, Step& 
            all_within(step.copies, 2 * copies + pages, limits.pages);
 }
 
-bool valid_rules(const Rules& rules, const Buffer& logits, int rows) {
+bool valid_metadata(const SamplingMetadata& metadata, const Buffer& logits, int rows) {
     const auto is_range = [&](const int32_t* r) {
-        return within(r[0], int64_t(r[1]) + 1) && r[1] <= rules.id_count;
+        return within(r[0], int64_t(r[1]) + 1) && r[1] <= metadata.id_count;
     };
-    return all_within(rules.ids, rules.id_count, logits.width) &&
-           std::all_of(rules.records, rules.records + rules.count, [&](const Rule& rule) {
-               return within(rule.row, rows) && rule.mask < rules.mask_count &&
-                      is_range(rule.seen) && is_range(rule.banned) && is_range(rule.allowed);
-           });
+    return all_within(metadata.ids, metadata.id_count, logits.width) &&
+           std::all_of(metadata.records, metadata.records + metadata.count,
+                       [&](const SamplingRecord& record) {
+                           return within(record.row, rows) && record.mask < metadata.mask_count &&
+                                  is_range(record.seen) && is_range(record.banned) &&
+                                  is_range(record.allowed);
+                       });
 }
 
 Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
@@ -179,24 +181,24 @@ Status g3_run(Engine* engine, const Op* ops, int count, const Limits* limits, co
     return guarded([&] { return replay(*engine, ops, count, step); });
 }
 
-Status g3_sample(Engine* engine, const Buffer* logits, int rows, const Rules* rules, int draft,
-                 Choice* out) {
-    if (!valid_rules(*rules, *logits, rows)) return BAD_RULE;
+Status g3_sample(Engine* engine, const Buffer* logits, int rows, const SamplingMetadata* metadata,
+                 int draft, Choice* out) {
+    if (!valid_metadata(*metadata, *logits, rows)) return BAD_METADATA;
     return guarded(
-        [&] { return engine->kernels.sample(&engine->pool, *logits, *rules, draft, out), OK; });
+        [&] { return engine->kernels.sample(&engine->pool, *logits, *metadata, draft, out), OK; });
 }
 
-Status g3_best(Engine* engine, const Buffer* logits, int rows, const Rules* rules,
+Status g3_best(Engine* engine, const Buffer* logits, int rows, const SamplingMetadata* metadata,
                const int32_t* sizes, const int32_t* counts, int groups, Choice* out) {
     int64_t total = 0;
     for (int group = 0; group < groups; group++) {
-        if (sizes[group] < 1 || counts[group] < 1) return BAD_RULE;
-        if (int64_t(sizes[group]) * logits->width > UINT32_MAX) return BAD_RULE;
+        if (sizes[group] < 1 || counts[group] < 1) return BAD_METADATA;
+        if (int64_t(sizes[group]) * logits->width > UINT32_MAX) return BAD_METADATA;
         total += sizes[group];
     }
-    if (total != rules->count || !valid_rules(*rules, *logits, rows)) return BAD_RULE;
+    if (total != metadata->count || !valid_metadata(*metadata, *logits, rows)) return BAD_METADATA;
     return guarded([&] {
-        engine->kernels.best(&engine->pool, *logits, *rules, sizes, counts, groups, out);
+        engine->kernels.best(&engine->pool, *logits, *metadata, sizes, counts, groups, out);
         return OK;
     });
 }
@@ -204,7 +206,7 @@ Status g3_best(Engine* engine, const Buffer* logits, int rows, const Rules* rule
 Status g3_logprobs(Engine* engine, const Buffer* logits, int rows, const int32_t* wanted_rows,
                    const int32_t* tokens, int count, float* out) {
     if (!all_within(wanted_rows, count, rows) || !all_within(tokens, count, logits->width))
-        return BAD_RULE;
+        return BAD_METADATA;
     return guarded([&] {
         engine->kernels.logprobs(&engine->pool, *logits, wanted_rows, tokens, count, out);
         return OK;

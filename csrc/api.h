@@ -7,7 +7,7 @@ constexpr int PAGE_TOKENS = 16;
 // Runs of inputs, rows and heads are padded with zeros to this many elements: the widest vector.
 constexpr int PAD = 16;
 
-enum Status : int32_t { OK, BAD_PLAN, BAD_RULE, OUT_OF_MEMORY, ABORTED };
+enum Status : int32_t { OK, BAD_PLAN, BAD_METADATA, OUT_OF_MEMORY, ABORTED };
 enum Format : int32_t { F32, F16, BF16, I8, I4, F64 };
 enum Activation : int32_t { IDENTITY, GELU_TANH, GELU_ERF, SQUARED_RELU, SWIGLU };
 enum NormKind : int32_t { NO_NORM, LAYER_NORM, RMS_NORM };
@@ -101,7 +101,7 @@ struct Limits {
 };
 
 // See gpt3dist/ops/selection.py.
-struct Rule {
+struct SamplingRecord {
     uint64_t key;
     int32_t row;
     float temperature;
@@ -111,14 +111,14 @@ struct Rule {
 };
 constexpr int32_t NOT_FINITE = -1, NONE_LEFT = -2;
 
-struct Rules {
-    const Rule* records;
+struct SamplingMetadata {
+    const SamplingRecord* records;
     const int32_t* ids;
     const uint32_t* masks;
     int32_t count, id_count, mask_count;
 };
 
 struct Choice {
-    int32_t rule, token;
+    int32_t parent, token;
     float score, logprob;
 };

@@ -66,8 +66,8 @@ struct Kernels {
     void (*add_norm)(Pool*, const Op&, int rows);
     void (*refine)(Pool*, const Op&, int rows);
     void (*attention)(Pool*, const Op&, const Step&, const Tiling&);
-    void (*sample)(Pool*, const Buffer& logits, const Rules&, bool draft, Choice* out);
-    void (*best)(Pool*, const Buffer& logits, const Rules&, const int32_t* sizes,
+    void (*sample)(Pool*, const Buffer& logits, const SamplingMetadata&, bool draft, Choice* out);
+    void (*best)(Pool*, const Buffer& logits, const SamplingMetadata&, const int32_t* sizes,
                  const int32_t* counts, int groups, Choice* out);
     void (*logprobs)(Pool*, const Buffer& logits, const int32_t* rows, const int32_t* tokens,
                      int count, float* out);

@@ -19,10 +19,10 @@ from gpt3dist.generation.options import (
     make_options,
 )
 from gpt3dist.generation.prompts import Prompt, as_prompt, as_prompts, encode_prompt
-from gpt3dist.generation.recipe import Recipe
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.runner import Capacity
+from gpt3dist.generation.sampling_params import SamplingParams
 from gpt3dist.generation.scheduler import check_fits
 from gpt3dist.runtime.engine import Engine, start_engine
 from gpt3dist.runtime.settings import Settings, parse_kv_memory
@@ -177,7 +177,7 @@ class Generator:
     def most_new_tokens(self, **options: Any) -> int:
         """The limit on a continuation under these options, apart from the context."""
         facts = self._engine.facts
-        return Recipe(make_options(options, facts.defaults), facts).max_new_tokens
+        return SamplingParams(make_options(options, facts.defaults), facts).max_new_tokens
 
     def state_dict(self, to: str = "hf") -> "Mapping[str, Tensor]":
         """The whole model's tensors, with any adapter merged."""
@@ -243,10 +243,10 @@ class Generator:
         facts = self._engine.facts
         if scoring:
             check_scoring(check_options(given))
-        recipe = Recipe(make_options(given, {} if scoring else facts.defaults), facts)
-        options, requests = recipe.options, []
+        params = SamplingParams(make_options(given, {} if scoring else facts.defaults), facts)
+        options, requests = params.options, []
         by_default = given.get("max_new_tokens") is None
-        open_ended = by_default and recipe.constraint is not None and options.choices is None
+        open_ended = by_default and params.constraint is not None and options.choices is None
         for index, prompt in enumerate(prompts):
             try:
                 tokens = encode_prompt(
@@ -257,7 +257,7 @@ class Generator:
                     allow_special_tokens=options.allow_special_tokens,
                     scoring=scoring,
                 )
-                requests.append(Request(tokens, recipe, index, scoring))
+                requests.append(Request(tokens, params, index, scoring))
                 _fit(requests[-1], self.capacity, open_ended)
             except (TypeError, ValueError) as error:
                 if len(prompts) > 1:
@@ -289,9 +289,9 @@ def _fit(request: Request, capacity: Capacity, open_ended: bool) -> None:
         try:
             return check_fits(request, capacity)
         except NoRoomError:
-            if not open_ended or request.budget <= DEFAULT_NEW_TOKENS:
+            if not open_ended or request.max_new_tokens <= DEFAULT_NEW_TOKENS:
                 raise
-            request.budget = max(request.budget * 3 // 4, DEFAULT_NEW_TOKENS)
+            request.max_new_tokens = max(request.max_new_tokens * 3 // 4, DEFAULT_NEW_TOKENS)
 
 
 def _settings(dtype: Any, kv_memory: Any, **fields: Any) -> Settings:

@@ -1,4 +1,4 @@
-// A row of logits: its normalizer, its edits, and its best entries without a sort.
+// A row of logits: its normalizer, its logits processors, and its best entries without a sort.
 
 // Calls body(index, values) over x[0, count), with `padding` in the lanes past the end.
 template <class Body> INLINE void for_vectors(const float* x, int count, float padding, Body body) {
@@ -40,28 +40,30 @@ struct Normalizer {
     template <class V> INLINE V logprob(V logit) const { return logit - top - log_sum; }
 };
 
-bool has_edits(const Rule& rule) {
-    return rule.mask >= 0 || rule.seen[0] < rule.seen[1] || rule.banned[0] < rule.banned[1] ||
-           rule.allowed[0] < rule.allowed[1];
+bool has_processors(const SamplingRecord& record) {
+    return record.mask >= 0 || record.seen[0] < record.seen[1] ||
+           record.banned[0] < record.banned[1] || record.allowed[0] < record.allowed[1];
 }
 
-// Writes value(logit) with the rule's edits to `out`; excluded ids get minus infinity.
+// Writes value(logit) with the record's logits processors to `out`; excluded ids get minus
+// infinity.
 template <class Value>
-void edit(float* out, const float* x, int count, const Rule& rule, const Rules& rules,
-          Value value) {
+void apply_processors(float* out, const float* x, int count, const SamplingRecord& record,
+                      const SamplingMetadata& metadata, Value value) {
     const auto for_ids = [&](const int32_t* range, auto body) {
-        for (int i = range[0]; i < range[1]; i++) body(rules.ids[i]);
+        for (int i = range[0]; i < range[1]; i++) body(metadata.ids[i]);
     };
-    const bool listed = rule.allowed[0] < rule.allowed[1];
+    const bool listed = record.allowed[0] < record.allowed[1];
     for (int i = 0; i < count; i += W) store(out + i, listed ? splat(-INF) : value(load(x + i)));
-    for_ids(rule.allowed, [&](int id) { out[id] = value(x[id]); });
-    for_ids(rule.seen, [&](int id) {
+    for_ids(record.allowed, [&](int id) { out[id] = value(x[id]); });
+    for_ids(record.seen, [&](int id) {
         const float y = value(x[id]);
-        if (out[id] > -INF) out[id] = min(y < 0 ? y * rule.penalty : y / rule.penalty, __FLT_MAX__);
+        if (out[id] > -INF)
+            out[id] = min(y < 0 ? y * record.penalty : y / record.penalty, __FLT_MAX__);
     });
-    for_ids(rule.banned, [&](int id) { out[id] = -INF; });
-    if (rule.mask < 0) return;
-    const uint32_t* mask = rules.masks + rule.mask * ceil_div(count, 32);
+    for_ids(record.banned, [&](int id) { out[id] = -INF; });
+    if (record.mask < 0) return;
+    const uint32_t* mask = metadata.masks + record.mask * ceil_div(count, 32);
     for (int i = 0; i < count; i += W) {
         const vi bits = splat(int32_t(mask[i / 32] >> i % 32)) >> lanes() & 1;
         store(out + i, bits != 0 ? load(out + i) : splat(-INF));
@@ -79,7 +81,7 @@ struct Entry {
 };
 
 // The best `capacity` entries offered so far, as a heap with the worst on top.
-struct Leaders {
+struct TopK {
     Entry* entries;
     int capacity, size = 0;
 
@@ -119,9 +121,7 @@ struct Leaders {
     void scan(const float* x, int count) {
         scan(
             x, count, [](vf y) LAMBDA { return y; },
-            [](int id, float y) {
-                return Entry{y, uint32_t(id), 0};
-            });
+            [](int id, float y) { return Entry{y, uint32_t(id), 0}; });
     }
 
 private:

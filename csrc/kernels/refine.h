@@ -9,9 +9,9 @@ void refine(Pool* pool, const Op& op, int rows) {
     const int width = op.matrix.inputs;
     Best* best = reinterpret_cast<Best*>(pool_common(pool, rows * sizeof(Best)));
     parallel(pool, rows, 0, [&](int64_t row, char*) {
-        Leaders leaders{best[row].entries, COUNT};
-        leaders.scan(row_of(op.out, row), op.out.width);
-        best[row].size = leaders.size;
+        TopK top_k{best[row].entries, COUNT};
+        top_k.scan(row_of(op.out, row), op.out.width);
+        best[row].size = top_k.size;
     });
     parallel(pool, rows * COUNT, 4 * round_up(width, PAD), [&](int task, char* scratch) {
         const int row = task / COUNT;

@@ -17,15 +17,15 @@ from gpt3dist.generation.kv_cache import KVCacheManager
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Output, Request
 from gpt3dist.generation.step import (
-    PACKED_NO_EDITS,
     PACKED_NO_FILTERS,
+    PACKED_NO_PROCESSORS,
     SamplerOutput,
     SchedulerOutput,
     ints,
-    pack_edits,
+    pack_processors,
 )
-from gpt3dist.ops.plan import PAGE_TOKENS, relayed
-from gpt3dist.ops.selection import NONE_LEFT, Heirs
+from gpt3dist.ops.plan import PAGE_TOKENS, placeholder
+from gpt3dist.ops.selection import NONE_LEFT, Survivors
 
 _FEWEST_LEADERS = 16  # on a CPU, a step of this many rows costs little more than a step of one
 
@@ -47,26 +47,26 @@ class BeamGroup(SequenceGroup):
     def __init__(
         self, request: Request, kv: KVCacheManager, rope: RopeSwitch | None, compute_bound: bool
     ) -> None:
-        options = request.recipe.options
+        options = request.params.options
         assert options.beam_width is not None
         super().__init__(request, options.beam_width, kv, rope)
         self.overlap_pages = self.width  # no parent can be freed before its children are known
         # Under a constraint, beams that the length limit cuts short rank after all whole ones.
         self._hypotheses, self._cut_short = (
             BeamHypotheses[tuple[_Beam, FinishReason]](
-                self.width, options.length_penalty, options.early_stopping, request.budget
+                self.width, options.length_penalty, options.early_stopping, request.max_new_tokens
             )
             for _ in range(2)
         )
         # Enough that the beam stays full even if each beam's every end token is among the best.
-        self._candidates = max(2, 1 + len(self.recipe.end_ids)) * self.width
+        self._candidates = max(2, 1 + len(self.params.end_ids)) * self.width
         self._output = Output(request)
         # Scores only fall, so in the last step of a wide search for few results, the leading beams
         # go first and usually rule out the trailing ones. That saves time only where rows cost
         # time, and under a constraint the score does not rank alone.
         leaders = max(_FEWEST_LEADERS, self.width // 4)
         pays = compute_bound and 4 * options.n <= leaders <= self.width // 2
-        self._leaders = leaders if pays and not self.recipe.constraint else self.width
+        self._leaders = leaders if pays and not self.params.constraint else self.width
         self._beams: list[_Beam] = []  # siblings are adjacent, so attention reads their pages once
         self._trailing: list[_Beam] = []
         self._tables = self._trailing_tables = np.zeros((0, 0), np.int32)  # [beams, pages]
@@ -93,9 +93,9 @@ class BeamGroup(SequenceGroup):
             return False
         # Pages that all beams share are named outright, for attention to read them once.
         shared = int((tables == tables[0]).all(0).cumprod().sum())
-        end_ids = np.array([*self.recipe.end_ids], np.int32)
-        survivors = Heirs(self._search, width, end_ids, tables[:, shared:])
-        first = relayed(previous.add_survivors(survivors))
+        end_ids = np.array([*self.params.end_ids], np.int32)
+        survivors = Survivors(self._search, width, end_ids, tables[:, shared:])
+        first = placeholder(previous.add_survivors(survivors))
         words = np.arange(first, first - survivors.words, -1, dtype=np.int32).reshape(width, -1)
         tables = np.concatenate((tables[:1, :shared].repeat(width, 0), words[:, 1:]), 1)
         position = len(self.prompt) + length - 1
@@ -107,20 +107,24 @@ class BeamGroup(SequenceGroup):
         return True
 
     def request_tokens(self, step: SchedulerOutput) -> None:
-        rules, recipe, beams = step.beams, self.recipe, self._beams
+        metadata, params, beams = step.beams, self.params, self._beams
         if not self._rows:  # the overlapped rows are of no use, so it decodes in a later step
             return
-        edits: Iterable[bytes] = repeat(PACKED_NO_EDITS)
-        if recipe.edited:
-            edits = [
-                pack_edits(*recipe.edits(rules, self.prompt, beam.tokens, beam.constraint))
+        processors: Iterable[bytes] = repeat(PACKED_NO_PROCESSORS)
+        if params.has_processors:
+            processors = [
+                pack_processors(
+                    *params.processors(metadata, self.prompt, beam.tokens, beam.constraint)
+                )
                 for beam in beams
             ]
         scores = [beam.score for beam in beams]
-        rules.records += zip(repeat(0), self._rows, repeat(PACKED_NO_FILTERS), scores, edits)
+        metadata.records += zip(
+            repeat(0), self._rows, repeat(PACKED_NO_FILTERS), scores, processors
+        )
         self._search, self._results = step.add_beam_search(len(beams), self._candidates)
-        if recipe.top_logprobs:
-            step.top_logprobs.update(dict.fromkeys(self._rows, recipe.top_logprobs))
+        if params.top_logprobs:
+            step.top_logprobs.update(dict.fromkeys(self._rows, params.top_logprobs))
         self.in_flight = True
         step.groups.append(self)
 
@@ -145,7 +149,7 @@ class BeamGroup(SequenceGroup):
             self._stream()
 
     def _begin(self, step: SchedulerOutput, row: int, pages: array) -> None:
-        self._beams = [_Beam(0, ints(), 0.0, [], self.recipe.constraint, b"")]
+        self._beams = [_Beam(0, ints(), 0.0, [], self.params.constraint, b"")]
         self._tables, self._rows = np.array([pages], np.int32), [row]
         self.request_tokens(step)
 
@@ -162,11 +166,11 @@ class BeamGroup(SequenceGroup):
 
     def _select(self, output: SamplerOutput, length: int) -> list[_Beam]:
         """The beams that go on, best first. One that ends counts only if it is within the width."""
-        recipe, beams, width = self.recipe, self._beams, self.width
-        keep_trail = recipe.options.logprobs or recipe.top_logprobs
-        at_limit, results = length >= self.request.budget, self._results
+        params, beams, width = self.params, self._beams, self.width
+        keep_trail = params.options.logprobs or params.top_logprobs
+        at_limit, results = length >= self.request.max_new_tokens, self._results
         if at_limit:  # all end with one length, so without a constraint only the first n can win
-            wanted = width if recipe.constraint else recipe.options.n
+            wanted = width if params.constraint else params.options.n
             results = slice(results.start, results.start + wanted)
         running: list[_Beam] = []
         ranked = zip(*[field[results] for field in output.candidates], strict=True)
@@ -174,7 +178,7 @@ class BeamGroup(SequenceGroup):
             if token == NONE_LEFT or len(running) == width:
                 break
             parent = beams[index]
-            reason, tail = check_finished(recipe, token, parent.tail, at_limit)
+            reason, tail = check_finished(params, token, parent.tail, at_limit)
             tokens, trail = parent.tokens[:], parent.trail
             tokens.append(token)
             if keep_trail:
@@ -194,7 +198,7 @@ class BeamGroup(SequenceGroup):
 
     def _advance(self, running: list[_Beam], length: int) -> None:
         """Make `running`, best first, the beams. Each takes its parent's page table."""
-        if length + 1 == self.request.budget and len(running) > self._leaders:
+        if length + 1 == self.request.max_new_tokens and len(running) > self._leaders:
             self._trailing = sorted(running[self._leaders :], key=_parent)
             self._trailing_tables = self._tables.take([*map(_parent, self._trailing)], 0)
             del running[self._leaders :]
@@ -209,7 +213,7 @@ class BeamGroup(SequenceGroup):
 
     def _promote_trailing(self, length: int) -> None:
         """Go on with those that would be among the results if they ended with their score."""
-        kept, n, trailing = self._hypotheses, self.recipe.options.n, self._trailing
+        kept, n, trailing = self._hypotheses, self.params.options.n, self._trailing
         bar = kept.best(n)[-1][0] if len(kept) >= n else -np.inf
         able = [i for i, beam in enumerate(trailing) if kept.score(beam.score, length) > bar]
         self._beams, self._trailing = [trailing[i] for i in able], []
@@ -223,12 +227,12 @@ class BeamGroup(SequenceGroup):
         kept.add((beam, reason), beam.score, len(beam.tokens), text)
 
     def _text(self, beam: _Beam, reason: FinishReason) -> bytes:
-        spelling = self.recipe.facts.need_tokenizer("a constraint").spelling
+        spelling = self.params.facts.need_tokenizer("a constraint").spelling
         return b"".join(map(spelling, beam.tokens[:-1] if reason == "eos" else beam.tokens))
 
     def _stream(self) -> None:
         """Send the tokens that every possible winner begins with."""
-        finished = self._hypotheses.best(self.recipe.options.n)
+        finished = self._hypotheses.best(self.params.options.n)
         rivals = [*self._beams, *self._trailing, *(beam for _, (beam, _) in finished)]
         first, last = (pick(beam.tokens for beam in rivals) for pick in (min, max))
         agreed = next(
@@ -238,7 +242,7 @@ class BeamGroup(SequenceGroup):
         self._output.update(first[:agreed])
 
     def _finish(self) -> None:
-        n = self.recipe.options.n
+        n = self.params.options.n
         best = self._hypotheses.best(n)
         if self._cut_short:
             whole = {self._text(*ended) for _, ended in best}
@@ -259,4 +263,4 @@ def _with_column(tables: np.ndarray, pages: list[int] | np.ndarray) -> np.ndarra
 
 def _copy_trail(trail: list[tuple[float, Any]], output: Output) -> None:
     output.logprobs = [logprob for logprob, _ in trail]
-    output.alternatives = [top_logprobs for _, top_logprobs in trail]
+    output.top_logprobs = [top_logprobs for _, top_logprobs in trail]

@@ -13,13 +13,13 @@ from gpt3dist.generation.runner import Capacity
 from gpt3dist.generation.step import SamplerOutput, SchedulerOutput
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import (
-    NEUTRAL_RULE,
+    NEUTRAL_RECORD,
     Candidates,
-    Drawn,
-    Heirs,
     Logits,
     QueuedLogits,
-    Rules,
+    Samples,
+    SamplingMetadata,
+    Survivors,
 )
 
 
@@ -66,14 +66,14 @@ class Executor(ABC):
             rows, targets = (np.array(x, np.int32) for x in (step.scored_rows, step.scored_tokens))
             output.scored_logprobs = logits.logprobs(rows, targets).tolist()
         if step.samples.records:
-            samples = sampler.queue_sample(step.samples.rules())
+            samples = sampler.queue_sample(step.samples.build())
         if step.beams.records:
             sizes, counts = np.array(step.beam_counts), np.array(step.candidate_counts)
-            candidates = sampler.queue_best(step.beams.rules(), sizes, counts, step.survivors)
+            candidates = sampler.queue_best(step.beams.build(), sizes, counts, step.survivors)
         if wanted := step.top_logprobs:  # each row is a beam search of its own
-            records = np.repeat(NEUTRAL_RULE, len(wanted))
+            records = np.repeat(NEUTRAL_RECORD, len(wanted))
             records["row"], counts = list(wanted), np.array([*wanted.values()], np.int32)
-            top = sampler.queue_best(Rules(records), np.ones_like(counts), counts, ())
+            top = sampler.queue_best(SamplingMetadata(records), np.ones_like(counts), counts, ())
         if next_step:
             self.submit(next_step)
             next_logits = self.forward()
@@ -108,10 +108,14 @@ class _SynchronousSampler:
     def __init__(self, logits: Logits) -> None:
         self._logits = logits
 
-    def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
-        return partial(self._logits.sample, rules)
+    def queue_sample(self, metadata: SamplingMetadata) -> Callable[[], Samples]:
+        return partial(self._logits.sample, metadata)
 
     def queue_best(
-        self, rules: Rules, sizes: np.ndarray, counts: np.ndarray, heirs: Sequence[Heirs]
+        self,
+        metadata: SamplingMetadata,
+        sizes: np.ndarray,
+        counts: np.ndarray,
+        survivors: Sequence[Survivors],
     ) -> Callable[[], Candidates]:
-        return partial(self._logits.best, rules, sizes, counts)
+        return partial(self._logits.best, metadata, sizes, counts)

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.executor import RopeSwitch
 from gpt3dist.generation.kv_cache import KVCacheManager, PageTable
-from gpt3dist.generation.recipe import Recipe
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Request
+from gpt3dist.generation.sampling_params import SamplingParams
 from gpt3dist.generation.step import SamplerOutput, SchedulerOutput, ints
 from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
 from gpt3dist.ops.selection import NONE_LEFT
@@ -17,7 +17,7 @@ from gpt3dist.ops.selection import NONE_LEFT
 
 def most_pages(request: Request, width: int, generated: int | None = None) -> int:
     """For the prompt, stored once, and `width` sequences that have run `generated` more tokens."""
-    most = request.budget - 1  # the last token is never run
+    most = request.max_new_tokens - 1  # the last token is never run
     generated = most if generated is None else min(generated, most)
     if generated <= 0:
         return pages_for(len(request.prompt))
@@ -26,15 +26,15 @@ def most_pages(request: Request, width: int, generated: int | None = None) -> in
 
 
 def check_finished(
-    recipe: Recipe, token: int, tail: bytes, at_limit: bool
+    params: SamplingParams, token: int, tail: bytes, at_limit: bool
 ) -> tuple[FinishReason | None, bytes]:
     """Why a sequence ends with `token`, if it does, and the stop strings' next state."""
     if token < 0:
         raise no_token_error(token)
-    if token in recipe.end_ids:
+    if token in params.end_ids:
         return "eos", tail
-    if recipe.stops:
-        if (next_tail := recipe.stops.advance(tail, token)) is None:
+    if params.stops:
+        if (next_tail := params.stops.advance(tail, token)) is None:
             return "stop", tail
         tail = next_tail
     return "length" if at_limit else None, tail
@@ -63,12 +63,12 @@ class SequenceGroup(ABC):
     def __init__(
         self, request: Request, width: int, kv: KVCacheManager, rope: RopeSwitch | None
     ) -> None:
-        self.request, self.prompt, self.recipe = request, request.prompt, request.recipe
+        self.request, self.prompt, self.params = request, request.prompt, request.params
         self.kv, self.width = kv, width  # rows in a decoding step, at most
         self.most_pages = most_pages(request, width)
         self.finished = False
         # Up to this many generated tokens, nothing ends the sequences or interrupts their decoding.
-        self.horizon = request.budget
+        self.horizon = request.max_new_tokens
         # Tokens before this length take its RoPE frequencies, and later ones those of their own.
         self._rope_length = 0
         if rope and len(self.prompt) > rope.length:
@@ -107,9 +107,12 @@ class SequenceGroup(ABC):
 
     def switch_rope_if_due(self) -> None:
         """Under longrope, compute everything again once the sequences pass the original context."""
-        if self.horizon < self.request.budget and len(self._sequences()[0][0]) >= self.horizon:
+        if (
+            self.horizon < self.request.max_new_tokens
+            and len(self._sequences()[0][0]) >= self.horizon
+        ):
             self._rope_length = len(self.prompt) + self.horizon
-            self.horizon = self.request.budget
+            self.horizon = self.request.max_new_tokens
             self.free()
 
     def fail(self, error: Exception) -> None:

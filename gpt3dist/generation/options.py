@@ -83,7 +83,9 @@ class Options:
         1.0, number(0, 1, above=True), "sampling", "Multiply top-p by this after each token."
     )
     top_p_bound: float = _option(0.0, number(0, 1), "sampling", "Lowest top-p after decay.")
-    seed: int | None = _option(None, integer(-(2**128), 2**128), "both", "Makes draws repeatable.")
+    seed: int | None = _option(
+        None, integer(-(2**128), 2**128), "both", "Makes sampling repeatable."
+    )
 
     beam_width: int | None = _option(
         None, integer(1, MAX_WIDTH), "beams", "Search with this many beams instead of sampling."
@@ -119,7 +121,7 @@ class Options:
     )
     logprobs: bool = _option(False, FLAG, "both", "Return each token's log-probability.")
     top_logprobs: int = _option(
-        0, integer(0, MAX_TOP_LOGPROBS), "both", "Return this many alternatives for each token."
+        0, integer(0, MAX_TOP_LOGPROBS), "both", "Return the top log-probabilities too."
     )
     choices: tuple[str, ...] | None = _option(
         None, Kind(str, _choices, repeated=True), "both", "An allowed output."

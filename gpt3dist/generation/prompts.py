@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from gpt3dist.errors import Argument, ArgumentError
-from gpt3dist.generation.recipe import ModelFacts
+from gpt3dist.generation.sampling_params import ModelFacts
 from gpt3dist.generation.step import ints
 from gpt3dist.text import Tokenizer
 

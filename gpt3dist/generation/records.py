@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["eos", "stop", "length"]
-Alternatives = list[tuple[int, float]]  # the likeliest (token, log-probability) pairs, best first
+TopLogprobs = list[tuple[int, float]]  # the likeliest (token, log-probability) pairs, best first
 
 
 @dataclass(slots=True)
@@ -16,7 +16,7 @@ class Completion:
     logprobs: list[float] | None  # from the unmodified distribution
     score: float | None  # of a beam: summed log-probability / len(tokens) ** length_penalty
     finish_reason: FinishReason
-    top_logprobs: list[Alternatives] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Chunk:
     tokens: list[int]
     logprobs: list[float] | None
     finish_reason: FinishReason | None  # None until the last
-    top_logprobs: list[Alternatives] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
     sample: int = 0
     score: float | None = None  # on a beam search's last chunk
 
@@ -36,7 +36,7 @@ class Chunk:
 class Score:
     tokens: list[int]
     logprobs: list[float]  # entry j is for token j + 1
-    top_logprobs: list[Alternatives] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
     perplexity: float | None = field(init=False)  # None for a single token
 
     def __post_init__(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from gpt3dist.generation.recipe import Recipe
-from gpt3dist.generation.records import Alternatives, Chunk, Completion, FinishReason
+from gpt3dist.generation.records import Chunk, Completion, FinishReason, TopLogprobs
+from gpt3dist.generation.sampling_params import SamplingParams
 from gpt3dist.generation.stopping import TextStream
 from gpt3dist.text import Detokenizer
 
@@ -21,10 +21,10 @@ def _announce_cancelled(future: Future[Any]) -> None:
 class Request:
     """The future stays pending until it has a result, so it can be cancelled at any time."""
 
-    def __init__(self, prompt: array, recipe: Recipe, index: int, scoring: bool) -> None:
-        self.prompt, self.recipe, self.index, self.scoring = prompt, recipe, index, scoring
-        room = recipe.facts.max_positions - len(prompt)
-        self.budget = 0 if scoring else min(recipe.max_new_tokens, room)  # new tokens
+    def __init__(self, prompt: array, params: SamplingParams, index: int, scoring: bool) -> None:
+        self.prompt, self.params, self.index, self.scoring = prompt, params, index, scoring
+        room = params.facts.max_positions - len(prompt)
+        self.max_new_tokens = 0 if scoring else min(params.max_new_tokens, room)  # new tokens
         self.on_chunk: Callable[[Chunk], None] | None = None
         self.future: Future[list[Any]] = Future()
         self.future.add_done_callback(_announce_cancelled)
@@ -45,22 +45,22 @@ class Output:
     """Gathers one continuation's tokens, and streams them if the caller asked for that."""
 
     def __init__(self, request: Request, sample: int = 0) -> None:
-        recipe = request.recipe
+        params = request.params
         self._request, self._sample = request, sample
         self._on_chunk = request.on_chunk
         decoder = None
-        if tokenizer := recipe.facts.tokenizer:
+        if tokenizer := params.facts.tokenizer:
             decoder = Detokenizer(
                 tokenizer,
                 request.prompt,
-                keep_space=recipe.constraint is not None,
-                skip_special_tokens=recipe.options.skip_special_tokens,
+                keep_space=params.constraint is not None,
+                skip_special_tokens=params.options.skip_special_tokens,
             )
-        self._stream = TextStream(decoder, recipe.stops)
+        self._stream = TextStream(decoder, params.stops)
         self._texts: list[str] = []
         self._sent = 0
         self.logprobs: list[float] = []
-        self.alternatives: list[Alternatives] = []
+        self.top_logprobs: list[TopLogprobs] = []
 
     def update(self, tokens: Sequence[int]) -> None:
         """`tokens` are all that is settled so far."""
@@ -73,10 +73,10 @@ class Output:
         chunk = self._chunk(tokens, reason, score)
         if self._on_chunk:
             self._on_chunk(chunk)
-        logprobs, alternatives = self._extras(0)
+        logprobs, top_logprobs = self._extras(0)
         text = "".join(self._texts)
         return Completion(
-            self._request.index, text, list(tokens), logprobs, score, reason, alternatives
+            self._request.index, text, list(tokens), logprobs, score, reason, top_logprobs
         )
 
     def _chunk(
@@ -85,13 +85,13 @@ class Output:
         new = list(tokens[self._sent :])
         text = self._stream.push(new[:-1] if reason == "eos" else new, last=reason is not None)
         self._texts.append(text)
-        logprobs, alternatives = self._extras(self._sent)
+        logprobs, top_logprobs = self._extras(self._sent)
         self._sent = len(tokens)
-        return Chunk(text, new, logprobs, reason, alternatives, self._sample, score)
+        return Chunk(text, new, logprobs, reason, top_logprobs, self._sample, score)
 
-    def _extras(self, start: int) -> tuple[list[float] | None, list[Alternatives] | None]:
-        options = self._request.recipe.options
+    def _extras(self, start: int) -> tuple[list[float] | None, list[TopLogprobs] | None]:
+        options = self._request.params.options
         return (
             self.logprobs[start:] if options.logprobs or options.top_logprobs else None,
-            self.alternatives[start:] if options.top_logprobs else None,
+            self.top_logprobs[start:] if options.top_logprobs else None,
         )

@@ -12,16 +12,16 @@ from gpt3dist.generation.kv_cache import KVCacheManager
 from gpt3dist.generation.records import FinishReason
 from gpt3dist.generation.request import Output, Request
 from gpt3dist.generation.step import (
-    PACKED_NO_EDITS,
-    RuleList,
+    PACKED_NO_PROCESSORS,
+    MetadataBuilder,
     SamplerOutput,
     SchedulerOutput,
     ints,
     noise_state,
-    pack_edits,
     pack_filters,
+    pack_processors,
 )
-from gpt3dist.ops.plan import PAGE_TOKENS, relayed
+from gpt3dist.ops.plan import PAGE_TOKENS, placeholder
 
 
 class Sequence:
@@ -35,7 +35,7 @@ class Sequence:
         self.row = self.next_row = 0  # its first output row in the step in flight, and in the next
         self.tail = b""  # the stop strings' state
         self.draft_tokens = ints()  # for the next step to verify
-        self.constraints = [request.recipe.constraint]  # the state now, and after each draft token
+        self.constraints = [request.params.constraint]  # the state now, and after each draft token
         self.ngram_acceptance = 0.5  # how often an n-gram lookup has predicted its next token
 
     def add_draft_token(self, token: int) -> bool:
@@ -54,12 +54,12 @@ class SampleGroup(SequenceGroup):
         self, request: Request, numbers: range, kv: KVCacheManager, rope: RopeSwitch | None
     ) -> None:
         super().__init__(request, len(numbers), kv, rope)
-        options = self.recipe.options
+        options = self.params.options
         seed = secrets.randbits(128) if options.seed is None else options.seed
         self.sequences = [Sequence(request, number, seed) for number in numbers]
         self.rereads_logits = options.choices is not None and len(numbers) > 1
         self._greedy = options.temperature == 0
-        self._filters = pack_filters(*self.recipe.filters(0)) if options.top_p_decay == 1 else None
+        self._filters = pack_filters(*self.params.filters(0)) if options.top_p_decay == 1 else None
         self._last_prompt_position = len(self.prompt) - 1
         self._forked = False  # no two sequences share a partly filled page
         self._first_sample = 0  # its first record in the step in flight
@@ -67,7 +67,7 @@ class SampleGroup(SequenceGroup):
     @property
     def can_speculate(self) -> bool:
         """Draft tokens make the lengths differ, and a RoPE switch needs them to be equal."""
-        may_diverge = self.width == 1 or self.horizon == self.request.budget
+        may_diverge = self.width == 1 or self.horizon == self.request.max_new_tokens
         return self._forked and may_diverge and not (self.prefilling or self.rereads_logits)
 
     def decode(self, step: SchedulerOutput) -> None:
@@ -96,7 +96,7 @@ class SampleGroup(SequenceGroup):
         for index, sequence in enumerate(self.sequences, self._first_sample):
             if position % PAGE_TOKENS == 0:
                 self.kv.grow(self, sequence.pages, position + 1)
-            sequence.next_row = step.add_row(relayed(index), position, sequence.pages)
+            sequence.next_row = step.add_row(placeholder(index), position, sequence.pages)
         return True
 
     def add_draft_row(self, step: SchedulerOutput, sequence: Sequence) -> None:
@@ -108,15 +108,17 @@ class SampleGroup(SequenceGroup):
         self._add_record(step.samples, sequence, row, tokens)
 
     def request_tokens(self, step: SchedulerOutput) -> None:
-        rules, top_logprobs = step.samples, self.recipe.top_logprobs
-        self.in_flight, self._first_sample = True, len(rules.records)
+        metadata, top_logprobs = step.samples, self.params.top_logprobs
+        self.in_flight, self._first_sample = True, len(metadata.records)
         step.groups.append(self)
         for sequence in self.sequences:
             row = sequence.row = sequence.next_row
-            self._add_record(rules, sequence, row, sequence.tokens)
+            self._add_record(metadata, sequence, row, sequence.tokens)
             if drafts := sequence.draft_tokens:
                 for count in range(1, len(drafts) + 1):
-                    self._add_record(rules, sequence, row + count, sequence.tokens + drafts[:count])
+                    self._add_record(
+                        metadata, sequence, row + count, sequence.tokens + drafts[:count]
+                    )
             if top_logprobs:
                 rows = range(row, row + 1 + len(drafts))
                 step.top_logprobs.update(dict.fromkeys(rows, top_logprobs))
@@ -178,35 +180,42 @@ class SampleGroup(SequenceGroup):
                 sequence.pages[-1] = page
 
     def _add_record(
-        self, rules: RuleList, sequence: Sequence, row: int, tokens: array, ban: array | None = None
+        self,
+        metadata: MetadataBuilder,
+        sequence: Sequence,
+        row: int,
+        tokens: array,
+        ban: array | None = None,
     ) -> None:
         """For the token after `tokens`, which are the sequence's and perhaps some draft tokens."""
-        recipe, edits = self.recipe, PACKED_NO_EDITS
-        if recipe.edited:
+        params, processors = self.params, PACKED_NO_PROCESSORS
+        if params.has_processors:
             constraint = sequence.constraints[len(tokens) - len(sequence.tokens)]
-            edits = pack_edits(*recipe.edits(rules, self.prompt, tokens, constraint, ban))
-        filters = self._filters or pack_filters(*recipe.filters(len(tokens)))
+            processors = pack_processors(
+                *params.processors(metadata, self.prompt, tokens, constraint, ban)
+            )
+        filters = self._filters or pack_filters(*params.filters(len(tokens)))
         noise = 0 if self._greedy else noise_state(sequence.noise_stream, len(tokens))
-        rules.records.append((noise, row, filters, 0, edits))
+        metadata.records.append((noise, row, filters, 0, processors))
 
     def _append(
         self, sequence: Sequence, output: SamplerOutput, index: int, row: int
     ) -> FinishReason | None:
         """Add the token of record `index`, which was sampled from output `row`."""
         token, tokens = output.tokens[index], sequence.tokens
-        at_limit = len(tokens) + 1 >= self.request.budget
-        reason, sequence.tail = check_finished(self.recipe, token, sequence.tail, at_limit)
+        at_limit = len(tokens) + 1 >= self.request.max_new_tokens
+        reason, sequence.tail = check_finished(self.params, token, sequence.tail, at_limit)
         tokens.append(token)
         sequence.output.logprobs.append(output.logprobs[index])
-        if self.recipe.top_logprobs:
-            sequence.output.alternatives.append(output.top_logprobs[row][:])
+        if self.params.top_logprobs:
+            sequence.output.top_logprobs.append(output.top_logprobs[row][:])
         return reason
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         self._cache_generated(sequence.tokens, sequence.pages)
         sequence.pages = ints()
         completion = sequence.output.finish(sequence.tokens, reason)
-        self.request.deliver(sequence.number, completion, of=self.recipe.options.n)
+        self.request.deliver(sequence.number, completion, of=self.params.options.n)
 
     def _keep_choices_distinct(self, output: SamplerOutput) -> None:
         """No more sequences may take a token than it has choices behind it; the rest resample."""
@@ -216,8 +225,11 @@ class SampleGroup(SequenceGroup):
             capacity = sequence.constraints[0].capacity
             counts = taken.setdefault(sequence.tokens.tobytes(), Counter())
             if (token := output.tokens[index]) >= 0 and counts[token] >= capacity(token):
-                rules, full = RuleList(), ints(t for t, n in counts.items() if n >= capacity(t))
-                self._add_record(rules, sequence, sequence.row, sequence.tokens, full)
-                tokens, logprobs = output.logits.sample(rules.rules())
+                metadata, full = (
+                    MetadataBuilder(),
+                    ints(t for t, n in counts.items() if n >= capacity(t)),
+                )
+                self._add_record(metadata, sequence, sequence.row, sequence.tokens, full)
+                tokens, logprobs = output.logits.sample(metadata.build())
                 output.tokens[index], output.logprobs[index] = int(tokens[0]), float(logprobs[0])
             counts[output.tokens[index]] += 1

@@ -23,7 +23,7 @@ _STEP_PAGES, _ADMISSION_PAGES = 1, 2
 
 def _width(request: Request, capacity: Capacity) -> int:
     """Sequences that run together. Samples that might not fit at once take turns."""
-    options = request.recipe.options
+    options = request.params.options
     width = options.beam_width or options.n
     divisible = not (options.beam_width or options.choices)
     while divisible and width > 1 and most_pages(request, width) > capacity.pages:
@@ -243,7 +243,7 @@ class Scheduler:
         kv, rope = self.kv, self._rope
         if request.scoring:
             return [ScoreGroup(request, kv, rope)]
-        if request.recipe.options.beam_width:
+        if request.params.options.beam_width:
             return [BeamGroup(request, kv, rope, self._compute_bound)]
-        numbers, width = range(request.recipe.options.n), _width(request, self.capacity)
+        numbers, width = range(request.params.options.n), _width(request, self.capacity)
         return [SampleGroup(request, numbers[i : i + width], kv, rope) for i in numbers[::width]]

@@ -6,7 +6,7 @@ from collections import deque
 from gpt3dist.generation.executor import RopeSwitch
 from gpt3dist.generation.group import SequenceGroup, no_token_error
 from gpt3dist.generation.kv_cache import KVCacheManager
-from gpt3dist.generation.records import Alternatives, Score
+from gpt3dist.generation.records import Score, TopLogprobs
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.step import SamplerOutput, SchedulerOutput
 from gpt3dist.ops.selection import NOT_FINITE
@@ -18,7 +18,7 @@ class ScoreGroup(SequenceGroup):
     def __init__(self, request: Request, kv: KVCacheManager, rope: RopeSwitch | None) -> None:
         super().__init__(request, 1, kv, rope)
         self._logprobs: list[float] = []
-        self._top_logprobs: list[Alternatives] = []
+        self._top_logprobs: list[TopLogprobs] = []
         self._scheduled = 0  # positions whose logits have been asked for
         # For each chunk in flight: its output rows, and where its results will start.
         self._chunks: deque[tuple[range, int]] = deque()
@@ -36,7 +36,7 @@ class ScoreGroup(SequenceGroup):
         self._chunks.append((rows, len(step.scored_rows)))
         step.scored_rows.extend(rows)
         step.scored_tokens += targets
-        if count := self.recipe.top_logprobs:
+        if count := self.params.top_logprobs:
             step.top_logprobs.update(dict.fromkeys(rows, count))
         step.groups.append(self)
 
@@ -46,7 +46,7 @@ class ScoreGroup(SequenceGroup):
         if any(map(math.isnan, logprobs)):
             raise no_token_error(NOT_FINITE)
         self._logprobs += logprobs
-        if count := self.recipe.top_logprobs:
+        if count := self.params.top_logprobs:
             self._top_logprobs += [output.top_logprobs[row] for row in rows]
         if not (self.prefilling or self._chunks):
             self.finished = True

@@ -10,8 +10,8 @@ from array import array
 from gpt3dist.generation.cost_model import AcceptanceRates, StepTimes
 from gpt3dist.generation.executor import Executor
 from gpt3dist.generation.group import SequenceGroup
-from gpt3dist.generation.recipe import repeats
 from gpt3dist.generation.sampling import SampleGroup, Sequence
+from gpt3dist.generation.sampling_params import ngram_matches
 from gpt3dist.generation.step import SchedulerOutput, ints
 
 _MOST_SEQUENCES = 8  # a larger batch already shares each pass over the weights
@@ -165,10 +165,10 @@ class Speculator:
 
 def _add_draft_token(group: SampleGroup, sequence: Sequence, token: int) -> bool:
     """Nothing follows an end token, so drafting one would gain nothing."""
-    return token >= 0 and token not in group.recipe.end_ids and sequence.add_draft_token(token)
+    return token >= 0 and token not in group.params.end_ids and sequence.add_draft_token(token)
 
 
 def _ngram_lookup(history: array, count: int) -> array:
     """What followed the last few tokens the previous time, continued in a loop if it is short."""
-    start = next(repeats(history, _NGRAM), None) if count > 0 else None
+    start = next(ngram_matches(history, _NGRAM), None) if count > 0 else None
     return ints() if start is None else (history[start : start + count] * count)[:count]

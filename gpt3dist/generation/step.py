@@ -8,31 +8,39 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpt3dist.generation.records import Alternatives
+from gpt3dist.generation.records import TopLogprobs
 from gpt3dist.ops.plan import Plan
-from gpt3dist.ops.selection import NEUTRAL_RULE, RULE, Heirs, Logits, Rules
+from gpt3dist.ops.selection import (
+    NEUTRAL_RECORD,
+    SAMPLING_RECORD,
+    Logits,
+    SamplingMetadata,
+    Survivors,
+)
 
 if TYPE_CHECKING:
     from gpt3dist.generation.group import SequenceGroup
 
-# A RULE record is (key, row, filters, score, edits), and its dtype is the one source of the layout.
+# A sampling record is (key, row, filters, score, processors); its dtype alone gives the layout.
 Filters = tuple[float, int, float, float]  # temperature, top-k, top-p and min-p
-Edits = tuple[Any, ...]  # the logits processors: the fields after `score`, flattened
-_NAMES = RULE.names or ()
+Processors = tuple[Any, ...]  # the logits processors: the fields after `score`, flattened
+_NAMES = SAMPLING_RECORD.names or ()
 _SCORE = _NAMES.index("score")
 
 
 def _struct_format(names: tuple[str, ...]) -> str:
-    return "".join(RULE[name].base.char * NEUTRAL_RULE[name].size for name in names)
+    return "".join(SAMPLING_RECORD[name].base.char * NEUTRAL_RECORD[name].size for name in names)
 
 
 _FILTERS = struct.Struct(_struct_format(_NAMES[2:_SCORE]))
-_EDITS = struct.Struct(_struct_format(_NAMES[_SCORE + 1 :]))
-_pack_rule = struct.Struct(f"{_struct_format(_NAMES[:2])}{_FILTERS.size}sf{_EDITS.size}s").pack
-pack_filters, pack_edits = _FILTERS.pack, _EDITS.pack
-PACKED_NO_FILTERS = pack_filters(*(NEUTRAL_RULE[name].item() for name in _NAMES[2:_SCORE]))
-PACKED_NO_EDITS = NEUTRAL_RULE.tobytes()[-_EDITS.size :]
-NO_EDITS: Edits = _EDITS.unpack(PACKED_NO_EDITS)
+_PROCESSORS = struct.Struct(_struct_format(_NAMES[_SCORE + 1 :]))
+_pack_record = struct.Struct(
+    f"{_struct_format(_NAMES[:2])}{_FILTERS.size}sf{_PROCESSORS.size}s"
+).pack
+pack_filters, pack_processors = _FILTERS.pack, _PROCESSORS.pack
+PACKED_NO_FILTERS = pack_filters(*(NEUTRAL_RECORD[name].item() for name in _NAMES[2:_SCORE]))
+PACKED_NO_PROCESSORS = NEUTRAL_RECORD.tobytes()[-_PROCESSORS.size :]
+NO_PROCESSORS: Processors = _PROCESSORS.unpack(PACKED_NO_PROCESSORS)
 
 _WORD = 2**64 - 1
 _VECTORIZED_KEYS = 16  # from this many on, NumPy's calls cost less than Python's integers
@@ -52,11 +60,11 @@ def _splitmix64(x: Any) -> Any:
     return x ^ x >> 31
 
 
-class RuleList:
+class MetadataBuilder:
     """A step's sampling metadata: one record for each token to sample, or for each beam."""
 
     def __init__(self) -> None:
-        # (noise state, output row, packed filters, a beam's score, packed edits)
+        # (noise state, output row, packed filters, a beam's score, packed processors)
         self.records: list[tuple[int, int, bytes, float, bytes]] = []
         self._ids = ints()
         self._masks: list[np.ndarray] = []
@@ -70,7 +78,7 @@ class RuleList:
         self._masks.append(mask)
         return len(self._masks) - 1
 
-    def rules(self) -> Rules:
+    def build(self) -> SamplingMetadata:
         keys: Iterable[int]
         keys, *fields = zip(*self.records, strict=True)
         if any(keys):  # beams and greedy sequences have no noise
@@ -78,9 +86,11 @@ class RuleList:
             keys = (
                 _splitmix64(np.array(keys, np.uint64)).tolist() if many else map(_splitmix64, keys)
             )
-        records = bytearray().join(map(_pack_rule, keys, *fields))
-        rules = Rules(np.frombuffer(records, RULE), np.frombuffer(self._ids, np.int32))
-        return rules._replace(masks=np.stack(self._masks)) if self._masks else rules
+        records = bytearray().join(map(_pack_record, keys, *fields))
+        metadata = SamplingMetadata(
+            np.frombuffer(records, SAMPLING_RECORD), np.frombuffer(self._ids, np.int32)
+        )
+        return metadata._replace(masks=np.stack(self._masks)) if self._masks else metadata
 
 
 class SchedulerOutput:
@@ -92,9 +102,9 @@ class SchedulerOutput:
         self.rows = self.prefill_rows = 0
         self.outputs = ints()  # the rows that get logits; "output row" is an index in here
         self.copies = ints()  # source and destination pages, in turn
-        self.samples, self.beams = RuleList(), RuleList()
+        self.samples, self.beams = MetadataBuilder(), MetadataBuilder()
         self.beam_counts, self.candidate_counts = ints(), ints()  # of each beam search
-        self.survivors: list[Heirs] = []  # beams for the GPU to pass on to the next step
+        self.survivors: list[Survivors] = []  # beams for the GPU to pass on to the next step
         self.top_logprobs: dict[int, int] = {}  # how many, by output row
         self.scored_rows, self.scored_tokens = ints(), ints()
         self._tokens, self._positions, self._tables, self._pages = ints(), ints(), ints(), ints()
@@ -146,7 +156,7 @@ class SchedulerOutput:
         self._candidates += candidates
         return len(self.beam_counts) - 1, slice(self._candidates - candidates, self._candidates)
 
-    def add_survivors(self, survivors: Heirs) -> int:
+    def add_survivors(self, survivors: Survivors) -> int:
         """Once all samples are asked for. Returns the index of the survivors' first placeholder."""
         self.survivors.append(survivors)
         self._survivor_words += survivors.words
@@ -170,7 +180,7 @@ class SamplerOutput:
     tokens: list[int]  # one for each record of `samples`
     logprobs: list[float]
     candidates: list[list[Any]]  # the fields of Candidates
-    top_logprobs: dict[int, Alternatives]  # by output row
+    top_logprobs: dict[int, TopLogprobs]  # by output row
     scored_logprobs: list[float]
 
     def __init__(self, logits: Logits) -> None:

@@ -17,7 +17,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def relayed(index: int) -> int:
+def placeholder(index: int) -> int:
     """Placeholder for a token or page that the GPU has not returned yet; filled in on it."""
     return ~index
 
@@ -62,8 +62,8 @@ class Plan:
         return bool(self.data[0])
 
     @property
-    def relayed_words(self) -> int:
-        """How many of the words that the last step relays it may refer to."""
+    def placeholders(self) -> int:
+        """How many of the last step's results on the device its placeholders may refer to."""
         return -min(0, int(self.data.min()))
 
     @property

@@ -6,10 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# One record a draw or beam; several may name the same row. Mirrored by `Rule` in csrc/api.h.
-RULE = np.dtype(
+# One record for each token to sample, or for each beam; several may name the same row.
+# csrc/api.h has the same layout.
+SAMPLING_RECORD = np.dtype(
     [
-        ("key", np.uint64),  # seeds the noise of a draw
+        ("key", np.uint64),  # seeds the Gumbel-max noise
         ("row", np.int32),  # index among the plan's outputs
         ("temperature", np.float32),  # 0 is greedy
         ("top_k", np.int32),  # 0 is off
@@ -17,73 +18,84 @@ RULE = np.dtype(
         ("min_p", np.float32),  # 0 is off
         ("score", np.float32),  # a beam's sum so far
         ("penalty", np.float32),  # repetition penalty on the `seen` ids
-        ("mask", np.int32),  # row of `Rules.masks`, or -1
-        ("seen", np.int32, 2),  # these three are [start, end) in `Rules.ids`; ids may repeat
+        ("mask", np.int32),  # row of `SamplingMetadata.masks`, or -1
+        (
+            "seen",
+            np.int32,
+            2,
+        ),  # these three are [start, end) in `SamplingMetadata.ids`; ids may repeat
         ("banned", np.int32, 2),
         ("allowed", np.int32, 2),  # an empty range allows every id
     ]
 )
-NEUTRAL_RULE = np.array((0, 0, 0, 0, 1, 0, 0, 1, -1, (0, 0), (0, 0), (0, 0)), RULE)
+NEUTRAL_RECORD = np.array((0, 0, 0, 0, 1, 0, 0, 1, -1, (0, 0), (0, 0), (0, 0)), SAMPLING_RECORD)
 
 # Given in place of a token.
 NOT_FINITE = -1  # the row holds a NaN or an infinity
-NONE_LEFT = -2  # the rules exclude every (further) token
+NONE_LEFT = -2  # the logits processors exclude every (further) token
 
 
-class Rules(NamedTuple):
-    records: NDArray[np.void]  # [n] RULE
+class SamplingMetadata(NamedTuple):
+    records: NDArray[np.void]  # [n] SAMPLING_RECORD
     ids: NDArray[np.int32] = np.zeros(0, np.int32)
     masks: NDArray[np.int32] = np.zeros((0, 0), np.int32)  # [m, ceil(vocab / 32)], set = allowed
 
 
 class Candidates(NamedTuple):
-    """Each group's best (rule, token) pairs, best first; groups follow one another."""
+    """Each group's best (record, token) pairs, best first; groups follow one another."""
 
-    rules: NDArray[np.int32]  # index within the group
+    parents: NDArray[np.int32]  # the record's index within its group
     tokens: NDArray[np.int32]
-    scores: NDArray[np.float32]  # the rule's score + the edited log-probability; -inf if no token
-    logprobs: NDArray[np.float32]  # unedited
+    scores: NDArray[
+        np.float32
+    ]  # the record's score + the processed log-probability; -inf if no token
+    logprobs: NDArray[np.float32]  # unprocessed
 
 
-class Heirs(NamedTuple):
-    """A group's first `slots` candidates that do not end. Each is relayed as its token and then its
-    rule's row of `pages`. Where there are too few, the rest are any valid tokens and pages."""
+class Survivors(NamedTuple):
+    """The beams that go on: a group's first `slots` candidates that do not end.
+
+    Each fills the next step's placeholders with its token and then its parent's row of `pages`.
+    Where there are too few, the rest are any valid tokens and pages.
+    """
 
     group: int
     slots: int
     end_ids: NDArray[np.int32]
-    pages: NDArray[np.int32]  # [the group's rules, any]
+    pages: NDArray[np.int32]  # [the group's beams, any]
 
     @property
     def words(self) -> int:
         return self.slots * (1 + self.pages.shape[1])
 
 
-Drawn = tuple[NDArray[np.int32], NDArray[np.float32]]
+Samples = tuple[NDArray[np.int32], NDArray[np.float32]]  # tokens, and their log-probabilities
 
 
 class Logits(Protocol):
     """[outputs, vocabulary] in fp32, valid until the next step runs. Ties go to the lowest index.
 
-    The edits (penalty, banned, allowed, mask) never change the stored logits. Log-probabilities
-    that are returned are those of the unedited distribution.
+    The logits processors (penalties, banned and allowed ids, mask) never change the stored logits.
+    Log-probabilities that are returned are those of the unprocessed distribution.
     """
 
-    def sample(self, rules: Rules) -> Drawn:
-        """A token and its log-probability for each rule.
+    def sample(self, metadata: SamplingMetadata) -> Samples:
+        """A token and its log-probability for each record.
 
-        Edits, temperature, top-k, top-p and min-p apply in that order. The token is the kept id
-        with the largest probability / noise(key, id), where the noise is exponential, so two
-        similar distributions under one key tend to give the same token.
+        Logits processors, temperature, top-k, top-p and min-p apply in that order. The token is the
+        kept id with the largest probability / noise(key, id), where the noise is exponential
+        (Gumbel-max), so two similar distributions under one key tend to give the same token.
 
         After a draft plan, a token comes with its margin instead: by how many logits it won.
         """
 
-    def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
-        """The best `counts[g]` candidates of each group of `sizes[g]` adjacent rules.
+    def best(
+        self, metadata: SamplingMetadata, sizes: NDArray[np.int32], counts: NDArray[np.int32]
+    ) -> Candidates:
+        """The best `counts[g]` candidates of each group of `sizes[g]` adjacent records.
 
-        Edits apply to log-probabilities, as in transformers' beam search; sampling fields are
-        unused. One row that is not finite makes all of its group's tokens NOT_FINITE.
+        Logits processors apply to log-probabilities, as in transformers' beam search; sampling
+        fields are unused. One row that is not finite makes all of its group's tokens NOT_FINITE.
         """
 
     def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -93,18 +105,18 @@ class Logits(Protocol):
 class QueuedLogits(Logits, Protocol):
     """On a device that works through a queue while the host goes on.
 
-    A call's result waits for that call, but not for the steps that are queued later. The words that
-    the calls relay are numbered in order, for the next plan to refer to.
+    A call's result waits for that call, but not for the steps that are queued later. The calls
+    leave tokens and pages on the device, numbered in order, for the next plan's placeholders.
     """
 
-    def queue_sample(self, rules: Rules) -> Callable[[], Drawn]:
-        """Start `sample`, and relay each token."""
+    def queue_sample(self, metadata: SamplingMetadata) -> Callable[[], Samples]:
+        """Start `sample`, and leave each token on the device."""
 
     def queue_best(
         self,
-        rules: Rules,
+        metadata: SamplingMetadata,
         sizes: NDArray[np.int32],
         counts: NDArray[np.int32],
-        heirs: Sequence[Heirs] = (),
+        survivors: Sequence[Survivors] = (),
     ) -> Callable[[], Candidates]:
-        """Start `best`, and relay the heirs."""
+        """Start `best`, and leave the survivors on the device."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from gpt3dist import checkpoint as checkpoints
 from gpt3dist.errors import EngineError
 from gpt3dist.generation.loop import Loop
-from gpt3dist.generation.recipe import ModelFacts
 from gpt3dist.generation.request import Request
+from gpt3dist.generation.sampling_params import ModelFacts
 from gpt3dist.runtime.crew import Crew
 from gpt3dist.runtime.launcher import launched_ranks
 from gpt3dist.runtime.local.followers import Followers

@@ -20,10 +20,10 @@ from torch import Tensor
 from gpt3dist.generation.runner import Capacity
 from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.ops.interface import Backend
-from gpt3dist.ops.plan import PAGE_TOKENS, Plan, pages_for, relayed
+from gpt3dist.ops.plan import PAGE_TOKENS, Plan, pages_for, placeholder
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.selection import TorchLogits
-from gpt3dist.ops.selection import NEUTRAL_RULE, Heirs, Rules
+from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata, Survivors
 from gpt3dist.runtime.links import Links
 from gpt3dist.runtime.placement import make_backend
 from gpt3dist.runtime.rank import Rank
@@ -99,7 +99,7 @@ class Comparison:
             Rank(shard, tensors, backend, links, capacity)
             for backend in (ops, TorchBackend(ops.dtype, ops.quantize, ops.device))
         )
-        self._relayed = np.zeros(0, np.int32)  # what the last selection left on the device
+        self._on_device = np.zeros(0, np.int32)  # what the last selection left on the device
 
     def run(self) -> None:
         long, short = LONGEST_PROMPT, 21
@@ -108,12 +108,12 @@ class Comparison:
         for start in range(short - 6, short - 4):
             self._step("a prompt chunk after cached tokens", [(start, 6, second)])
         self._step("a decode step", [(long, 1, first)])
-        self._sample(self._step("a replayed decode step", [(long + 1, 1, first)]), edits=False)
-        self._step("a decode step on a relayed token", [(long + 2, 1, first)], [relayed(0)])
+        self._sample(self._step("a replayed decode step", [(long + 1, 1, first)]), processors=False)
+        self._step("a decode step on a placeholder token", [(long + 2, 1, first)], [placeholder(0)])
         for grown in range(2):
             ends = (long + 3, first), (short, second), (1, third)
             batch = [(end + grown, 1, pages) for end, pages in ends]
-            self._sample(self._step("a small batch", batch), edits=bool(grown))
+            self._sample(self._step("a small batch", batch), processors=bool(grown))
         self._search(long + 5, first)
 
     def _search(self, position: int, prompt_pages: list[int]) -> None:
@@ -125,9 +125,9 @@ class Comparison:
             copies = [page for pair in zip(parents, own, strict=True) for page in pair]
             beams = [(position + grown, 1, [*shared, page]) for page in own]
             logits = self._step("beams on shared pages", beams, tokens, copies)
-            self._select_beams(logits, own, edits=grown == 2)
-            tokens = [relayed(2 * beam) for beam in range(self._beams)]
-            parents = [relayed(2 * beam + 1) for beam in range(self._beams)]
+            self._select_beams(logits, own, processors=grown == 2)
+            tokens = [placeholder(2 * beam) for beam in range(self._beams)]
+            parents = [placeholder(2 * beam + 1) for beam in range(self._beams)]
 
     def _step(
         self,
@@ -146,8 +146,8 @@ class Comparison:
             outputs.append(len(positions) - 1)
         tokens = tokens or self._random.integers(self._vocabulary, size=len(positions)).tolist()
         message = Plan.build(tokens, positions, tables, outputs, pages, copies).data
-        resolved = message.copy()  # the twin relays nothing
-        resolved[message < 0] = self._relayed[~message[message < 0]]
+        resolved = message.copy()  # the twin has no placeholders
+        resolved[message < 0] = self._on_device[~message[message < 0]]
         logits: Any = self._tested.obey(message)
         twin: Any = self._twin.obey(resolved)
         expected = twin.values.cpu()
@@ -160,45 +160,47 @@ class Comparison:
             )
         return logits
 
-    def _sample(self, logits: Any, edits: bool) -> None:
-        rules = self._rules(np.arange(6) % len(logits.values), edits)
-        rules.records["temperature"] = 0.8, 0, 1, 0.3, 0.7, 1.2
-        rules.records["top_p"] = 0.9, 1, 1, 0.5, 0.8, 1
-        rules.records["top_k"] = 0, 0, 0, 0, 40, 0
-        rules.records["min_p"] = 0, 0, 0, 0, 0, 0.2
-        tokens, logprobs = logits.queue_sample(rules)()
-        expected, expected_logprobs = TorchLogits(logits.values.cpu()).sample(rules)
+    def _sample(self, logits: Any, processors: bool) -> None:
+        metadata = self._metadata(np.arange(6) % len(logits.values), processors)
+        metadata.records["temperature"] = 0.8, 0, 1, 0.3, 0.7, 1.2
+        metadata.records["top_p"] = 0.9, 1, 1, 0.5, 0.8, 1
+        metadata.records["top_k"] = 0, 0, 0, 0, 40, 0
+        metadata.records["min_p"] = 0, 0, 0, 0, 0, 0.2
+        tokens, logprobs = logits.queue_sample(metadata)()
+        expected, expected_logprobs = TorchLogits(logits.values.cpu()).sample(metadata)
         if tokens.tolist() != expected.tolist():
             raise Mismatch(f"sampling gave the tokens {tokens.tolist()}, not {expected.tolist()}")
         _check_close("sampled tokens' log-probabilities", logprobs, expected_logprobs)
-        self._relayed = tokens
+        self._on_device = tokens
 
-    def _select_beams(self, logits: Any, pages: list[int], edits: bool) -> None:
+    def _select_beams(self, logits: Any, pages: list[int], processors: bool) -> None:
         """Rounding may swap near ties, so candidates are compared by their scores."""
         beams, twin = len(pages), TorchLogits(logits.values.cpu())
-        rules, sizes = self._rules(np.arange(beams), edits), np.array([beams], np.int32)
-        survivors = Heirs(0, beams, np.zeros(0, np.int32), np.array(pages, np.int32)[:, None])
-        found = logits.queue_best(rules, sizes, 2 * sizes, [survivors])()
-        _check_close("beam scores", found.scores, twin.best(rules, sizes, 2 * sizes).scores)
-        _check_close("beams' tokens", found.logprobs, twin.logprobs(found.rules, found.tokens))
-        if not edits:
-            sums = rules.records["score"][found.rules] + found.logprobs
+        metadata, sizes = self._metadata(np.arange(beams), processors), np.array([beams], np.int32)
+        survivors = Survivors(0, beams, np.zeros(0, np.int32), np.array(pages, np.int32)[:, None])
+        found = logits.queue_best(metadata, sizes, 2 * sizes, [survivors])()
+        _check_close("beam scores", found.scores, twin.best(metadata, sizes, 2 * sizes).scores)
+        _check_close("beams' tokens", found.logprobs, twin.logprobs(found.parents, found.tokens))
+        if not processors:
+            sums = metadata.records["score"][found.parents] + found.logprobs
             _check_close("beams' parents", found.scores, sums)
-        self._relayed = np.stack([found.tokens, survivors.pages[found.rules, 0]], 1)[:beams].ravel()
+        self._on_device = np.stack([found.tokens, survivors.pages[found.parents, 0]], 1)[
+            :beams
+        ].ravel()
 
-    def _rules(self, rows: np.ndarray, edits: bool) -> Rules:
-        records, random = np.repeat(NEUTRAL_RULE, len(rows)), self._random
+    def _metadata(self, rows: np.ndarray, processors: bool) -> SamplingMetadata:
+        records, random = np.repeat(NEUTRAL_RECORD, len(rows)), self._random
         records["row"], records["score"] = rows, -random.random(len(rows))
         records["key"] = random.integers(2**64, size=len(rows), dtype=np.uint64)
-        if not edits:
-            return Rules(records)
+        if not processors:
+            return SamplingMetadata(records)
         # Enough ids are penalized, banned or masked that ignoring any of them changes the tokens.
         count = self._vocabulary // 4
         records["penalty"], records["mask"][::2] = 1.5, 0
         records["seen"], records["banned"] = (0, count), (count, 2 * count)
         ids = random.integers(self._vocabulary, size=2 * count, dtype=np.int32)
         masks = random.integers(-(2**31), 2**31, (1, -(-self._vocabulary // 32)), np.int32)
-        return Rules(records, ids, masks)
+        return SamplingMetadata(records, ids, masks)
 
     def _pages(self, count: int) -> list[int]:
         return [self._free_pages.pop() for _ in range(count)]

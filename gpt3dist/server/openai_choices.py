@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from gpt3dist.generation.records import Alternatives, Chunk, Completion, Score
+from gpt3dist.generation.records import Chunk, Completion, Score, TopLogprobs
 from gpt3dist.server.model import ServedModel
 from gpt3dist.text import Detokenizer
 
@@ -20,9 +20,9 @@ def _choice(index: int, part: Part, content: Json, logprobs: Json | None) -> Jso
     return choice if part.score is None else choice | {"score": part.score}
 
 
-def _entries(part: Part | Score, tokens: list[int]) -> list[tuple[int, float, Alternatives]]:
-    alternatives = part.top_logprobs or [[]] * len(tokens)
-    return list(zip(tokens, part.logprobs or (), alternatives, strict=True))
+def _entries(part: Part | Score, tokens: list[int]) -> list[tuple[int, float, TopLogprobs]]:
+    top_logprobs = part.top_logprobs or [[]] * len(tokens)
+    return list(zip(tokens, part.logprobs or (), top_logprobs, strict=True))
 
 
 class ChatChoice:
@@ -93,7 +93,7 @@ class TextChoice:
             name = tokenizer.special_tokens.get(token, "")
             offset += len(decoder.push(token)) + len(name) * self._echo.startswith(name, offset)
 
-    def _record(self, lists: Json, token: int, logprob: float | None, others: Alternatives) -> None:
+    def _record(self, lists: Json, token: int, logprob: float | None, others: TopLogprobs) -> None:
         label, top = self._model.label, None
         if logprob is not None:
             top = Json()

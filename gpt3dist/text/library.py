@@ -61,7 +61,7 @@ class Encoder:
             batch = encoder.encode_batch if _COMPILES else encoder.encode_batch_fast
             return [encoding.ids for encoding in batch(texts, **options)]
         except Exception as error:
-            if not _is_refusal(error):
+            if not _is_library_error(error):
                 raise
             raise ValueError(f"The text holds a word outside the vocabulary ({error})") from error
 
@@ -69,7 +69,7 @@ class Encoder:
         return self._encoder.decode(ids)
 
 
-def _is_refusal(error: BaseException) -> bool:
+def _is_library_error(error: BaseException) -> bool:
     """How the library rejects its input. Any other error means that we called it wrongly."""
     return type(error) in (Exception, ValueError) or type(error).__name__ == "PanicException"
 
@@ -79,7 +79,7 @@ def _reading(description: Description) -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # a Rust panic is not an Exception
-        if not _is_refusal(error):
+        if not _is_library_error(error):
             raise
         if description.head.get("version") == "2.0" and not _COMPILES:
             raise NotImplementedError(

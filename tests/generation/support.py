@@ -70,7 +70,7 @@ def assert_joins(chunks, completion):
     assert chunks[-1].score == completion.score
 
 
-def make_guessing_pay(monkeypatch):
+def make_drafts_pay(monkeypatch):
     """A clock on which every real step costs the same and drafts little, whatever the load."""
     now, plan = [0.0], SchedulerOutput.plan
 
@@ -145,13 +145,13 @@ def their_generate(model, ids, ends, **options):
     return rows, None if scores is None else scores.tolist()
 
 
-def heir_words(found, counts, heirs):
-    """What `queue_best` relays, given its candidates."""
+def survivor_words(found, counts, survivors):
+    """What `queue_best` leaves for placeholders, given its candidates."""
     words = []
-    for group, slots, end_ids, pages in heirs:
+    for group, slots, end_ids, pages in survivors:
         places = range(sum(counts[:group]), sum(counts[: group + 1]))
         going = [at for at in places if found.tokens[at] >= 0 and found.tokens[at] not in end_ids]
         for at in going[:slots]:
-            words += found.tokens[at], *pages[found.rules[at]]
+            words += found.tokens[at], *pages[found.parents[at]]
         words += [0] * (1 + pages.shape[1]) * (slots - len(going))
     return words

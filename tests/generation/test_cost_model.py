@@ -9,16 +9,16 @@ from gpt3dist.generation.speculation import Speculator
 
 
 @pytest.mark.parametrize("slope", [0.01, 0.2])
-def test_the_cost_of_a_guess_is_learned_through_noise_and_a_change_of_speed(slope):
+def test_the_cost_of_a_draft_token_is_learned_through_noise_and_a_change_of_speed(slope):
     rng, timings = random.Random(0), StepTimes(draft_share=0.1)
     for step in range(300):
-        plain, guesses = (0.006 if step < 250 else 0.011), rng.randint(0, 6)
+        plain, drafts = (0.006 if step < 250 else 0.011), rng.randint(0, 6)
         interrupted = 3 if step % 41 == 0 else 1
-        seconds = plain * math.exp(slope * guesses) * rng.uniform(0.97, 1.03) * interrupted
-        timings.note_real(guesses, seconds)
+        seconds = plain * math.exp(slope * drafts) * rng.uniform(0.97, 1.03) * interrupted
+        timings.note_real(drafts, seconds)
         timings.note_draft(0.3 * plain)
-    for guesses in (0, 5):
-        assert timings.real(guesses) == pytest.approx(0.011 * math.exp(slope * guesses), rel=0.08)
+    for drafts in (0, 5):
+        assert timings.real(drafts) == pytest.approx(0.011 * math.exp(slope * drafts), rel=0.08)
     assert timings.draft == pytest.approx(0.3 * 0.011, rel=0.08)
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from conftest import GPT2, TINY
-from generation.support import idle, make_guessing_pay, on_cpu, preempt_at_random, prose, random_ids
+from generation.support import idle, make_drafts_pay, on_cpu, preempt_at_random, prose, random_ids
 
 from gpt3dist import EngineError
 from gpt3dist.ops.native.program import NativeProgram
@@ -34,7 +34,7 @@ def test_preemption_changes_no_bit_of_gpt2(gpt2, monkeypatch):
 def test_preemption_changes_no_bit_of_speculation(tiny, monkeypatch):
     options = {"temperature": 0, "max_new_tokens": 200, "ignore_eos": True, "logprobs": True}
     expected = tiny.generate(["abcabc", "xyz"], **options)
-    make_guessing_pay(monkeypatch)
+    make_drafts_pay(monkeypatch)
     preempt_at_random(monkeypatch, 0.3)
     with on_cpu(TINY) as generator:
         assert generator.generate(["abcabc", "xyz"], **options) == expected

@@ -5,7 +5,7 @@ import torch
 import transformers
 from generation.support import (
     idle,
-    make_guessing_pay,
+    make_drafts_pay,
     on_cpu,
     oracle,
     preempt_at_random,
@@ -88,7 +88,7 @@ def test_the_same_bits_under_preemption_on_several_ranks(folder, results, monkey
 
 
 def test_speculation_stops_at_the_switch(folder, monkeypatch):
-    make_guessing_pay(monkeypatch)
+    make_drafts_pay(monkeypatch)
     options = {"temperature": 0, "max_new_tokens": 60, "logprobs": True, "ignore_eos": True}
     prompt = [token for token in range(4) for token in (1, 2, 3, token)]
     with on_cpu(folder) as speculating, on_cpu(folder, speculate=False) as plain:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import GPT2, SMOLLM, TINY
-from generation.support import content, idle, make_guessing_pay, on_cpu, prose, random_ids
+from generation.support import content, idle, make_drafts_pay, on_cpu, prose, random_ids
 
 from gpt3dist.generation.speculation import Speculator
 
@@ -122,21 +122,21 @@ def test_prefixes_that_take_turns_earn_the_memory_to_stay():
     assert rows[-1] - rows[-4] == 3  # in the end only each prompt's last token runs
 
 
-def assert_guessing_changes_nothing(guessing, plain, prompts, **options):
-    before = idle(guessing)
-    found = guessing.generate(prompts, top_logprobs=2, **options)
+def assert_speculation_changes_nothing(speculating, plain, prompts, **options):
+    before = idle(speculating)
+    found = speculating.generate(prompts, top_logprobs=2, **options)
     assert found == plain.generate(prompts, top_logprobs=2, **options)
-    after = idle(guessing)
+    after = idle(speculating)
     assert after.accepted_guesses > before.accepted_guesses
     return found
 
 
 @pytest.mark.parametrize("tp", [1, 2])
 def test_speculation_with_a_draft(gpt2, monkeypatch, tp):
-    make_guessing_pay(monkeypatch)
-    with on_cpu(GPT2, tp=tp) as guessing:
-        check = functools.partial(assert_guessing_changes_nothing, guessing, gpt2)
-        # No pair of tokens comes twice, so only the draft can have guessed.
+    make_drafts_pay(monkeypatch)
+    with on_cpu(GPT2, tp=tp) as speculating:
+        check = functools.partial(assert_speculation_changes_nothing, speculating, gpt2)
+        # No pair of tokens comes twice, so only the draft can have drafted.
         check("The tide", temperature=0, no_repeat_ngram_size=2, max_new_tokens=48)
         check(["A", "B"], seed=1, top_p=0.9, repetition_penalty=1.3, max_new_tokens=16)
         check("The tide", seed=2, n=2, min_new_tokens=8, max_new_tokens=16)
@@ -144,21 +144,21 @@ def test_speculation_with_a_draft(gpt2, monkeypatch, tp):
         check("Pick:", seed=4, choices=[" the first of the two", " the second of the two"])
         [stopped] = check("1, 2, 3, 4,", temperature=0, stop=" 11")
         assert stopped.text == " 5, 6, 7, 8, 9, 10,"
-        stats = guessing.stats()
+        stats = speculating.stats()
         assert stats.accepted_guesses < stats.guessed_tokens
 
 
 def test_speculation_with_a_draft_of_int8_weights(monkeypatch):
-    make_guessing_pay(monkeypatch)
+    make_drafts_pay(monkeypatch)
     monkeypatch.setattr(Speculator, "_consider_building", build_at_once)
     with (
-        on_cpu(GPT2, quantize="int8") as guessing,
+        on_cpu(GPT2, quantize="int8") as speculating,
         on_cpu(GPT2, quantize="int8", speculate=False) as plain,
     ):
-        check = functools.partial(assert_guessing_changes_nothing, guessing, plain)
+        check = functools.partial(assert_speculation_changes_nothing, speculating, plain)
         check("The tide", temperature=0, no_repeat_ngram_size=2, max_new_tokens=48)
         check("The tide", seed=1, top_p=0.9, no_repeat_ngram_size=2, max_new_tokens=48)
-        assert guessing.stats().accepted_guesses > 40
+        assert speculating.stats().accepted_guesses > 40
 
 
 def build_at_once(speculator, tokens_left):
@@ -166,9 +166,11 @@ def build_at_once(speculator, tokens_left):
 
 
 def test_speculation_from_repeats(tiny, monkeypatch):
-    make_guessing_pay(monkeypatch)
-    with on_cpu(TINY) as guessing:
-        check = functools.partial(assert_guessing_changes_nothing, guessing, tiny, ignore_eos=True)
+    make_drafts_pay(monkeypatch)
+    with on_cpu(TINY) as speculating:
+        check = functools.partial(
+            assert_speculation_changes_nothing, speculating, tiny, ignore_eos=True
+        )
         check("abcabc", temperature=0, max_new_tokens=200)
         check(["abcabc", "xyz"], temperature=0.1, seed=1, n=2, max_new_tokens=200)
         [last] = check([[7, 8, 9] * 280], temperature=0, max_new_tokens=500)

@@ -10,16 +10,16 @@ from concurrent.futures import wait
 import numpy as np
 import pytest
 import torch
-from generation.support import heir_words, idle, make_guessing_pay, preempt_at_random
+from generation.support import idle, make_drafts_pay, preempt_at_random, survivor_words
 
 from gpt3dist import EngineError
 from gpt3dist.generation import beams
 from gpt3dist.generation.executor import Executor, RopeSwitch, StepMemoryError
 from gpt3dist.generation.loop import Loop
 from gpt3dist.generation.options import make_options
-from gpt3dist.generation.recipe import ModelFacts, Recipe
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.runner import Capacity
+from gpt3dist.generation.sampling_params import ModelFacts, SamplingParams
 from gpt3dist.generation.scheduler import check_fits
 from gpt3dist.generation.step import ints
 from gpt3dist.ops.plan import PAGE_TOKENS
@@ -54,18 +54,18 @@ def expected_row(request, history, rope):
 
 
 class Queued(TorchLogits):
-    """As on a GPU, the next plan can read what is relayed, and spoils the logits."""
+    """As on a GPU, the next plan can read the device's results, and spoils the logits."""
 
-    relayed = ()
+    resolved = ()
 
-    def queue_sample(self, rules):
-        drawn = self.sample(rules)
-        self.relayed += (*drawn[0],)
-        return lambda: drawn
+    def queue_sample(self, metadata):
+        sampled = self.sample(metadata)
+        self.resolved += (*sampled[0],)
+        return lambda: sampled
 
-    def queue_best(self, rules, sizes, counts, heirs):
-        found = self.best(rules, sizes, counts)
-        self.relayed += (*heir_words(found, counts, heirs),)
+    def queue_best(self, metadata, sizes, counts, survivors):
+        found = self.best(metadata, sizes, counts)
+        self.resolved += (*survivor_words(found, counts, survivors),)
         return lambda: found
 
 
@@ -99,11 +99,11 @@ class HashExecutor(Executor):
         if self.fails(plan):
             self.plans.clear()
             raise StepMemoryError("planted")
-        if plan.relayed_words:
+        if plan.placeholders:
             self.ahead.update(rows=sum(plan.tokens < 0), pages=sum(plan.pages < 0))
             self.ahead.update(prompts=plan.rows > len(plan.outputs))
             unknown = plan.data < 0
-            plan.data[unknown] = np.array(self.logits.relayed)[~plan.data[unknown]]
+            plan.data[unknown] = np.array(self.logits.resolved)[~plan.data[unknown]]
         assert 0 <= plan.pages.min() <= plan.pages.max() < self.capacity.pages
         if self.logits:
             self.logits.values = None
@@ -144,12 +144,12 @@ def random_request(rng, headers):
         given |= {"beam_width": (width := rng.choice([1, 2, 3, 5, 8, 8]))}
         given |= {"n": rng.choice([1, rng.randint(1, width)])}
         given |= {"top_logprobs": rng.choice([0, 2]), "stop": rng.choice([(), (), ("\x01",)])}
-    return Request(ints(prompt), Recipe(make_options(given, {}), FACTS), 0, kind == "score")
+    return Request(ints(prompt), SamplingParams(make_options(given, {}), FACTS), 0, kind == "score")
 
 
 def assert_read_own_history(request, rope):
     results = request.future.result()
-    assert len(results) == (1 if request.scoring else request.recipe.options.n)
+    assert len(results) == (1 if request.scoring else request.params.options.n)
     for result in results:
         tokens = result.tokens if request.scoring else [*request.prompt, *result.tokens]
         first = 1 if request.scoring else len(request.prompt)
@@ -158,7 +158,7 @@ def assert_read_own_history(request, rope):
         assert result.logprobs == pytest.approx(exact, abs=1e-5)
         for row, found in zip(rows, result.top_logprobs or (), strict=False):
             assert [token for token, _ in found] == TABLE[row].topk(2)[1].tolist()
-        assert request.scoring or tokens[-1] <= 1 or len(result.tokens) == request.budget
+        assert request.scoring or tokens[-1] <= 1 or len(result.tokens) == request.max_new_tokens
 
 
 @contextlib.contextmanager
@@ -219,7 +219,7 @@ def run_mix(seed, overlap=False, failure_rate=0):
 @functools.cache
 def plain_mix(seed):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        make_guessing_pay(monkeypatch)
+        make_drafts_pay(monkeypatch)
         return run_mix(seed)
 
 
@@ -264,7 +264,7 @@ def test_overlap_scheduling_changes_no_result():
 @pytest.mark.parametrize("fault", ["preemption", "out of memory"])
 def test_starting_over_changes_no_result(monkeypatch, fault):
     twins = [plain_mix(seed)[0] for seed in SEEDS]
-    make_guessing_pay(monkeypatch)
+    make_drafts_pay(monkeypatch)
     if fault == "preemption":
         preempt_at_random(monkeypatch, 0.1)
     compared = preemptions = 0
@@ -280,7 +280,7 @@ def test_starting_over_changes_no_result(monkeypatch, fault):
 
 def long_request(prompt, **given):
     given = {"max_new_tokens": 90, "ignore_eos": True, "logprobs": True, "seed": 1} | given
-    return Request(ints(prompt), Recipe(make_options(given, {}), FACTS), 0, False)
+    return Request(ints(prompt), SamplingParams(make_options(given, {}), FACTS), 0, False)
 
 
 @pytest.mark.parametrize(("depth", "overlap"), [(1, False), (1, True), (3, False)])

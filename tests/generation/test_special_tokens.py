@@ -12,7 +12,7 @@ from text.samples import hub_folder, write_sentencepiece
 from gpt3dist import Generator
 from gpt3dist.generation.constraints import compile_constraint
 from gpt3dist.generation.options import make_options
-from gpt3dist.generation.recipe import ModelFacts, Recipe
+from gpt3dist.generation.sampling_params import ModelFacts, SamplingParams
 from gpt3dist.generation.stopping import StopStrings, TextStream
 from gpt3dist.text import Detokenizer, byte_tokenizer, load_tokenizer
 
@@ -159,5 +159,5 @@ def test_choices_close_with_the_token_that_ends_a_reply(tmp_path):
     tokenizer = load_tokenizer(tmp_path, add_tokens=["<|turn|>"], chat_template=template)
     for known, end in ((tokenizer, 257), (byte_tokenizer(258), 256)):
         facts = ModelFacts(258, 64, (0, 256, 257), None, {}, known)
-        state = Recipe(make_options({"choices": ["a"]}, {}), facts).constraint
+        state = SamplingParams(make_options({"choices": ["a"]}, {}), facts).constraint
         assert state.advance(97).allowed().tolist() == [end]

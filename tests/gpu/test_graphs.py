@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gpt3dist.model.layout import Shard
-from gpt3dist.ops.plan import relayed
-from gpt3dist.ops.selection import NEUTRAL_RULE, Heirs, Rules
+from gpt3dist.ops.plan import placeholder
+from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata, Survivors
 from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.parallel.group import DistributedGroup, SingleRank
 
@@ -66,11 +66,11 @@ def test_nccl_collectives_are_captured():
 
 @needs_cuda
 def test_another_thread_may_draw_random_numbers_during_a_capture():
-    drawn = []
+    sampled = []
 
     class Drawing(SingleRank):
         def all_gather(self, tensor, sizes, dim):
-            thread = threading.Thread(target=lambda: drawn.append(torch.rand(4, device=DEVICE)))
+            thread = threading.Thread(target=lambda: sampled.append(torch.rand(4, device=DEVICE)))
             thread.start()
             thread.join()
             return tensor
@@ -81,7 +81,9 @@ def test_another_thread_may_draw_random_numbers_during_a_capture():
         program.run(make_plan([(0, 1, [0])]))
     torch.manual_seed(0)
     assert program.graphs
-    assert [x.tolist() for x in drawn] == [torch.rand(4, device=DEVICE).tolist() for _ in range(2)]
+    assert [x.tolist() for x in sampled] == [
+        torch.rand(4, device=DEVICE).tolist() for _ in range(2)
+    ]
 
 
 @needs_cuda
@@ -101,14 +103,18 @@ def test_neither_a_step_nor_a_capture_waits_for_the_device():
 def test_a_step_is_queued_behind_a_choice_without_waiting(beam):
     program, _ = build(TritonBackend(F32, None, DEVICE), SHARD)
     prompt, decoded = make_plan([(0, 35, [0, 1, 2])]), make_plan([(35, 1, [0, 1, 2])])
-    rules, one = Rules(np.repeat(NEUTRAL_RULE, 1)), np.ones(1, np.int32)
-    decoded.tokens[:] = program.run(prompt).sample(rules)[0]
+    metadata, one = SamplingMetadata(np.repeat(NEUTRAL_RECORD, 1)), np.ones(1, np.int32)
+    decoded.tokens[:] = program.run(prompt).sample(metadata)[0]
     expected, token = program.run(decoded).values.clone(), int(decoded.tokens[0])
-    decoded.tokens[:] = relayed(0)
+    decoded.tokens[:] = placeholder(0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        logits, heirs = program.run(prompt), Heirs(0, 1, one[:0], one[None])
-        wait = logits.queue_best(rules, one, one, [heirs]) if beam else logits.queue_sample(rules)
+        logits, survivors = program.run(prompt), Survivors(0, 1, one[:0], one[None])
+        wait = (
+            logits.queue_best(metadata, one, one, [survivors])
+            if beam
+            else logits.queue_sample(metadata)
+        )
         found = program.run(decoded)
     finally:
         torch.cuda.set_sync_debug_mode("default")

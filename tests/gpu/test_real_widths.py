@@ -10,7 +10,7 @@ from gpt3dist.checkpoint import open_checkpoint
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.selection import TorchLogits
-from gpt3dist.ops.selection import NEUTRAL_RULE, Rules
+from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata
 from gpt3dist.ops.triton import TritonBackend
 
 from ..triton.kernels.models import build
@@ -64,12 +64,14 @@ def test_selection_over_a_large_vocabulary(spread):
 
     values = torch.randn(256, 151936, generator=torch.Generator().manual_seed(0)) * spread
     ours, twin = on_gpu(values), TorchLogits(values.to(DEVICE))
-    records = np.full(256, NEUTRAL_RULE)
+    records = np.full(256, NEUTRAL_RECORD)
     records["row"], records["key"], records["score"] = range(256), range(256), -np.arange(256) / 64
     sizes, counts = np.array([256], np.int32), np.array([512], np.int32)
-    found, expected = (logits.best(Rules(records), sizes, counts) for logits in (ours, twin))
+    found, expected = (
+        logits.best(SamplingMetadata(records), sizes, counts) for logits in (ours, twin)
+    )
     assert_same([found.scores], [expected.scores])  # neighbours within rounding may change places
-    assert_same([found.logprobs], [twin.logprobs(found.rules, found.tokens)])
-    assert len(set(zip(found.rules, found.tokens, strict=True))) == 512
+    assert_same([found.logprobs], [twin.logprobs(found.parents, found.tokens)])
+    assert len(set(zip(found.parents, found.tokens, strict=True))) == 512
     records["temperature"], records["top_p"], records["top_k"][::2] = 0.8, 0.6, 50
-    assert_same(ours.sample(Rules(records)), twin.sample(Rules(records)))
+    assert_same(ours.sample(SamplingMetadata(records)), twin.sample(SamplingMetadata(records)))

@@ -12,7 +12,7 @@ from gpt3dist.ops.native.selection import NativeLogits
 from gpt3dist.ops.native.tape import Slot
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.reference.selection import TorchLogits, noise
-from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Rules
+from gpt3dist.ops.selection import NEUTRAL_RECORD, NONE_LEFT, NOT_FINITE, SamplingMetadata
 
 pytestmark = pytest.mark.parametrize("isa", instruction_sets())
 
@@ -28,8 +28,8 @@ def native(values, isa):
     return logits
 
 
-def random_rules(rng, count, rows, width):
-    records = np.repeat(NEUTRAL_RULE, count)
+def random_metadata(rng, count, rows, width):
+    records = np.repeat(NEUTRAL_RECORD, count)
     records["key"] = rng.integers(0, 2**64, count, np.uint64)
     records["row"] = rng.integers(0, rows, count)
     records["score"] = -rng.random(count)
@@ -45,7 +45,7 @@ def random_rules(rng, count, rows, width):
     for field in ("seen", "banned", "allowed"):
         records[field] = np.sort(rng.integers(0, 40, (count, 2))) * (rng.random((count, 1)) < 0.3)
     masks = rng.integers(-(2**31), 2**31, (2, -(-width // 32)), np.int32)
-    return Rules(records, rng.integers(0, width, 40, np.int32), masks)
+    return SamplingMetadata(records, rng.integers(0, width, 40, np.int32), masks)
 
 
 @pytest.mark.parametrize("width", [1, 5, 64, 1001])
@@ -54,17 +54,19 @@ def test_random_rules_give_the_twins_tokens(isa, width):
     values = torch.tensor(rng.normal(0, 3, (6, width)), dtype=torch.float32)
     values[1] = values[1].round()  # ties
     ours, twin = native(values, isa), TorchLogits(values)
-    rules = random_rules(rng, 300, 6, width)
-    (tokens, logprobs), (expected, expected_logprobs) = ours.sample(rules), twin.sample(rules)
+    metadata = random_metadata(rng, 300, 6, width)
+    (tokens, logprobs), (expected, expected_logprobs) = ours.sample(metadata), twin.sample(metadata)
     assert tokens.tolist() == expected.tolist()
-    drawn = tokens >= 0
-    np.testing.assert_allclose(logprobs[drawn], expected_logprobs[drawn], atol=2e-6)
-    assert (ours.logprobs(rules.records["row"][drawn], tokens[drawn]) == logprobs[drawn]).all()
+    sampled = tokens >= 0
+    np.testing.assert_allclose(logprobs[sampled], expected_logprobs[sampled], atol=2e-6)
+    assert (
+        ours.logprobs(metadata.records["row"][sampled], tokens[sampled]) == logprobs[sampled]
+    ).all()
 
     for sizes, counts in ([[1, 9, 290], [3, 18, 600]], [[300], [20]]):
-        found, wanted = (x.best(rules, np.array(sizes), np.array(counts)) for x in (ours, twin))
+        found, wanted = (x.best(metadata, np.array(sizes), np.array(counts)) for x in (ours, twin))
         assert found.tokens.tolist() == wanted.tokens.tolist()
-        assert found.rules.tolist() == wanted.rules.tolist()
+        assert found.parents.tolist() == wanted.parents.tolist()
         np.testing.assert_allclose(found.scores, wanted.scores, atol=4e-6)
         np.testing.assert_allclose(found.logprobs, wanted.logprobs, atol=4e-6)
 
@@ -81,11 +83,11 @@ def test_frequencies_follow_transformers_distribution(isa, settings):
     }
     warpers = [kinds[name](value) for name, value in settings.items()]
     values = torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
-    records = np.repeat(NEUTRAL_RULE, 40_000)
+    records = np.repeat(NEUTRAL_RECORD, 40_000)
     records["key"] = np.random.default_rng(0).integers(0, 2**64, len(records), np.uint64)
     for field, value in {"temperature": 0.8, **settings}.items():
         records[field] = value
-    counts = np.bincount(native(values, isa).sample(Rules(records))[0], minlength=50)
+    counts = np.bincount(native(values, isa).sample(SamplingMetadata(records))[0], minlength=50)
     scores = values / 0.8
     for warper in warpers:
         scores = warper(None, scores)
@@ -97,11 +99,11 @@ def test_frequencies_follow_transformers_distribution(isa, settings):
 @pytest.mark.parametrize("temperature", [0, 0.5, 1.3])
 def test_a_drafts_margin_is_its_lead_over_the_runner_up(isa, temperature):
     values = torch.randn(60, 1001, generator=torch.Generator().manual_seed(0))
-    logits, records = native(values, isa), np.repeat(NEUTRAL_RULE, 60)
+    logits, records = native(values, isa), np.repeat(NEUTRAL_RECORD, 60)
     records["row"], records["key"], records["temperature"] = range(60), range(60), temperature
-    real, _ = logits.sample(Rules(records))
+    real, _ = logits.sample(SamplingMetadata(records))
     logits.draft = True
-    tokens, margins = logits.sample(Rules(records))
+    tokens, margins = logits.sample(SamplingMetadata(records))
     noises = torch.stack([noise(key, torch.arange(1001)) for key in range(60)])
     first, second = (values - temperature * noises.log()).topk(2).values.T
     assert tokens.tolist() == real.tolist()
@@ -111,11 +113,11 @@ def test_a_drafts_margin_is_its_lead_over_the_runner_up(isa, temperature):
 def test_bad_rows_and_rules_are_reported(isa):
     values = torch.zeros(3, 37)
     values[0, 36], values[1, 0] = torch.nan, torch.inf
-    logits, records = native(values, isa), np.repeat(NEUTRAL_RULE, 3)
+    logits, records = native(values, isa), np.repeat(NEUTRAL_RECORD, 3)
     records["row"], records["banned"][2] = [0, 1, 2], [0, 37]
-    rules = Rules(records, np.arange(37, dtype=np.int32))
-    assert logits.sample(rules)[0].tolist() == [NOT_FINITE, NOT_FINITE, NONE_LEFT]
-    found = logits.best(rules, np.array([2, 1]), np.array([1, 1]))
+    metadata = SamplingMetadata(records, np.arange(37, dtype=np.int32))
+    assert logits.sample(metadata)[0].tolist() == [NOT_FINITE, NOT_FINITE, NONE_LEFT]
+    found = logits.best(metadata, np.array([2, 1]), np.array([1, 1]))
     assert found.tokens.tolist() == [NOT_FINITE, NONE_LEFT]
     with pytest.raises(EngineError, match="out of bounds"):
-        logits.sample(Rules(records, rules.ids + 1))
+        logits.sample(SamplingMetadata(records, metadata.ids + 1))

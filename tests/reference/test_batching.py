@@ -15,7 +15,7 @@ from gpt3dist.ops.plan import Plan, pages_for
 from gpt3dist.ops.reference import TorchBackend, selection, tiling
 from gpt3dist.ops.reference.attention import PagedBatch
 from gpt3dist.ops.reference.selection import TorchLogits, noise
-from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Rules
+from gpt3dist.ops.selection import NEUTRAL_RECORD, NONE_LEFT, NOT_FINITE, SamplingMetadata
 from gpt3dist.parallel.group import SingleRank
 
 
@@ -116,13 +116,16 @@ def test_a_step_takes_the_same_operations_at_any_batch():
 
     def count(batch):
         chunks = [(0, 9 + n % 7) if n % 2 else (70 + n % 50, 1) for n in range(batch)]
-        records = np.repeat(NEUTRAL_RULE, batch)
+        records = np.repeat(NEUTRAL_RECORD, batch)
         records["row"], records["temperature"], records["top_p"] = range(batch), 0.8, 0.9
         records["top_k"], records["seen"], records["banned"] = 50, (0, 2), (2, 3)
-        rules, twos = Rules(records, np.arange(3, dtype=np.int32)), np.full(batch // 2, 2)
+        metadata, twos = (
+            SamplingMetadata(records, np.arange(3, dtype=np.int32)),
+            np.full(batch // 2, 2),
+        )
         with Operations() as operations:
             logits = program.run(plan_of(chunks))
-            logits.sample(rules), logits.best(rules, twos, 2 * twos)
+            logits.sample(metadata), logits.best(metadata, twos, 2 * twos)
         return operations.count
 
     assert count(4) == count(32) == count(128)
@@ -131,7 +134,7 @@ def test_a_step_takes_the_same_operations_at_any_batch():
 @pytest.mark.parametrize("vocabulary", [1, 7, 300])
 def test_sampling_matches_a_stable_sort_of_each_row(vocabulary, monkeypatch):
     monkeypatch.setattr(selection, "_SAMPLED_LOGITS", 70 * vocabulary)
-    random, records = np.random.default_rng(vocabulary), np.repeat(NEUTRAL_RULE, 300)
+    random, records = np.random.default_rng(vocabulary), np.repeat(NEUTRAL_RECORD, 300)
     values = torch.tensor(random.normal(0, 2, (6, vocabulary)), dtype=torch.float32)
     values[0], values[1], values[2, 0], values[3, -1] = 0, values[1].round(), torch.nan, -torch.inf
     records["key"] = random.integers(0, 2**64, 300, np.uint64)
@@ -145,30 +148,32 @@ def test_sampling_matches_a_stable_sort_of_each_row(vocabulary, monkeypatch):
     for field, options in choices.items():
         records[field] = random.choice(options, 300)
     records["banned"][::11] = 0, vocabulary
-    tokens, _ = TorchLogits(values).sample(Rules(records, np.arange(vocabulary, dtype=np.int32)))
+    tokens, _ = TorchLogits(values).sample(
+        SamplingMetadata(records, np.arange(vocabulary, dtype=np.int32))
+    )
 
-    def expected(rule):
-        row = values[rule["row"]].double()
-        if not row.isfinite().all() or rule["banned"].any():
+    def expected(record):
+        row = values[record["row"]].double()
+        if not row.isfinite().all() or record["banned"].any():
             return NONE_LEFT if row.isfinite().all() else NOT_FINITE
         row, ids = row.sort(descending=True, stable=True)
-        if not rule["temperature"]:
+        if not record["temperature"]:
             return ids[0]
-        weights = ((row - row[0]) / float(rule["temperature"])).exp()
-        weights *= row >= row[min(rule["top_k"], vocabulary) - 1]
-        keep = weights >= float(rule["min_p"])
-        if rule["top_p"] < 1:
-            keep[1:] &= weights.cumsum(0)[:-1] < float(rule["top_p"]) * weights.sum()
-        return ids[(weights * keep / noise(int(rule["key"]), ids)).argmax()]
+        weights = ((row - row[0]) / float(record["temperature"])).exp()
+        weights *= row >= row[min(record["top_k"], vocabulary) - 1]
+        keep = weights >= float(record["min_p"])
+        if record["top_p"] < 1:
+            keep[1:] &= weights.cumsum(0)[:-1] < float(record["top_p"]) * weights.sum()
+        return ids[(weights * keep / noise(int(record["key"]), ids)).argmax()]
 
-    assert tokens.tolist() == [int(expected(rule)) for rule in records]
+    assert tokens.tolist() == [int(expected(record)) for record in records]
 
 
 def test_beam_ties_go_to_the_first_rule_and_id_and_a_bad_row_spoils_its_group_alone():
-    values, records = torch.zeros(3, 200), np.repeat(NEUTRAL_RULE, 6)
+    values, records = torch.zeros(3, 200), np.repeat(NEUTRAL_RECORD, 6)
     values[1, 150], values[2, 3] = 1, torch.nan
     records["row"], records["allowed"][5] = [0, 0, 0, 2, 1, 0], (0, 1)
-    rules = Rules(records, np.array([9], np.int32))
-    found = TorchLogits(values).best(rules, np.array([2, 2, 1, 1]), np.array([201, 2, 2, 2]))
+    metadata = SamplingMetadata(records, np.array([9], np.int32))
+    found = TorchLogits(values).best(metadata, np.array([2, 2, 1, 1]), np.array([201, 2, 2, 2]))
     assert found.tokens.tolist() == [*range(200), 0, *[NOT_FINITE] * 2, 150, 0, 9, NONE_LEFT]
-    assert found.rules.tolist() == [0] * 200 + [1] + [0] * 6
+    assert found.parents.tolist() == [0] * 200 + [1] + [0] * 6

@@ -46,7 +46,7 @@ class Faulty:
             self.last = plan = self.last or plan
         if self.fault == "lost page copy":
             plan.copies[:, 1] = 0
-        if self.fault == "lost relay" and plan.relayed_words:
+        if self.fault == "unfilled placeholder" and plan.placeholders:
             plan.tokens[:] = 0
         logits = self.real.run(plan)
         if self.fault == "one wrong logit":
@@ -55,19 +55,19 @@ class Faulty:
             logits.values[0, 7] = torch.nan
         return Faulty(logits, self.fault)
 
-    def queue_sample(self, rules):
-        records = rules.records.copy()
+    def queue_sample(self, metadata):
+        records = metadata.records.copy()
         if self.fault == "wrong noise":
             records["key"] += np.uint64(1)
         if self.fault == "ignored mask":
             records["mask"] = -1
-        return self.real.queue_sample(rules._replace(records=records))
+        return self.real.queue_sample(metadata._replace(records=records))
 
-    def queue_best(self, rules, *arguments):
-        records = rules.records.copy()
+    def queue_best(self, metadata, *arguments):
+        records = metadata.records.copy()
         if self.fault == "ignored beam scores":
             records["score"] = 0
-        return self.real.queue_best(rules._replace(records=records), *arguments)
+        return self.real.queue_best(metadata._replace(records=records), *arguments)
 
 
 @contextlib.contextmanager

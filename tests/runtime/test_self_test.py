@@ -40,7 +40,7 @@ def test_each_planted_fault_is_found():
         "nan": "logits of a prompt",
         "stale graph input": "logits of a replayed decode step",
         "wrong noise": "sampling",
-        "lost relay": "relayed token",
+        "unfilled placeholder": "placeholder token",
         "ignored mask": "sampling",
         "lost page copy": "beams on shared pages",
         "ignored beam scores": "beam scores",

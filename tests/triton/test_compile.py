@@ -18,7 +18,7 @@ from gpt3dist.model.gpt3 import GPT3Model
 from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.ops.interface import Limits
-from gpt3dist.ops.selection import NEUTRAL_RULE, Heirs, Rules
+from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata, Survivors
 from gpt3dist.ops.triton import TritonBackend, backend, selection
 from gpt3dist.ops.triton.placeholders import fill_in
 from gpt3dist.parallel.group import SingleRank
@@ -129,12 +129,12 @@ def test_other_precisions(compiled, preset, dtype, quantize):
 def test_selection(compiled):
     logits = program("llama-8b", torch.bfloat16).run(BATCH)
     compiled.clear()
-    records = np.full(16, NEUTRAL_RULE)
+    records = np.full(16, NEUTRAL_RECORD)
     records["temperature"] = 1
-    logits.queue_sample(Rules(records))
+    logits.queue_sample(SamplingMetadata(records))
     assert names(compiled) == {"first_round": 1, "sample": 1}
-    heirs = Heirs(0, 16, np.zeros(1, np.int32), np.zeros((16, 3), np.int32))
-    logits.queue_best(Rules(records), np.array([16]), np.array([32]), [heirs])
+    survivors = Survivors(0, 16, np.zeros(1, np.int32), np.zeros((16, 3), np.int32))
+    logits.queue_best(SamplingMetadata(records), np.array([16]), np.array([32]), [survivors])
     assert len(compiled) == 2 + 7
     words = torch.empty(8, dtype=torch.int32)
     fill_in(words, 8, words)

@@ -19,7 +19,7 @@ _STRING_BYTES = 57  # of an empty str and a tuple's pointer to it
 
 
 class _Cache:
-    """Past its budget it drops entries at random: rows that cycle through too many constraints
+    """Past CACHE_BYTES it drops entries at random: rows that cycle through too many constraints
     then still find most of them, where dropping the least recently used would find none."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ PAD = 16
 RUN_INFO_BYTES = 12
 MEETING_BYTES = 128
 
-Status = IntEnum("Status", "OK BAD_PLAN BAD_RULE OUT_OF_MEMORY ABORTED", start=0)
+Status = IntEnum("Status", "OK BAD_PLAN BAD_METADATA OUT_OF_MEMORY ABORTED", start=0)
 Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64", start=0)
 NormKind = IntEnum("NormKind", "NONE LAYER RMS", start=0)
 OpKind = IntEnum(
@@ -17,7 +17,7 @@ OpKind = IntEnum(
 )
 ACTIVATIONS = (None, "gelu_tanh", "gelu", "squared_relu", "swiglu")
 
-CHOICE = np.dtype([("rule", "i4"), ("token", "i4"), ("score", "f4"), ("logprob", "f4")])
+CHOICE = np.dtype([("parent", "i4"), ("token", "i4"), ("score", "f4"), ("logprob", "f4")])
 
 
 def round_up(value: int, unit: int) -> int:
@@ -84,7 +84,7 @@ class Limits(Structure):
     _fields_ = _fields((c_int32, "rows outputs positions pages"))
 
 
-class Rules(Structure):
+class SamplingMetadata(Structure):
     _fields_ = _fields((c_char_p, "records ids masks"), (c_int32, "count id_count mask_count"))
 
 

@@ -56,8 +56,8 @@ def check(status: int) -> None:
         raise MemoryError("the native back end could not get memory or threads")
     if status == Status.ABORTED:
         raise Aborted("another rank has stopped")
-    subject = "plan" if status == Status.BAD_PLAN else "selection rule"
-    raise EngineError(f"the native back end refused a {subject} that is out of bounds")
+    subject = "a plan" if status == Status.BAD_PLAN else "sampling metadata"
+    raise EngineError(f"the native back end refused {subject} that is out of bounds")
 
 
 def instruction_sets() -> dict[str, Kernels]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpt3dist.ops.native import abi
 from gpt3dist.ops.native.library import Engine, check, library
 from gpt3dist.ops.native.tape import Slot
-from gpt3dist.ops.selection import Candidates, Drawn, Rules
+from gpt3dist.ops.selection import Candidates, Samples, SamplingMetadata
 
 
 class NativeLogits:
@@ -17,19 +17,21 @@ class NativeLogits:
         self.slot = slot
         self._engine, self._buffer, self._library = engine, byref(slot.buffer()), library()
 
-    def sample(self, rules: Rules) -> Drawn:
-        out = create_string_buffer(len(rules.records) * abi.CHOICE.itemsize)
-        arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
+    def sample(self, metadata: SamplingMetadata) -> Samples:
+        out = create_string_buffer(len(metadata.records) * abi.CHOICE.itemsize)
+        arguments = self._engine.handle, self._buffer, self.rows, self._metadata(metadata)
         check(self._library.g3_sample(*arguments, self.draft, out))
         choices = np.frombuffer(memoryview(out), abi.CHOICE)
         return choices["token"], choices["logprob"]
 
-    def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
+    def best(
+        self, metadata: SamplingMetadata, sizes: NDArray[np.int32], counts: NDArray[np.int32]
+    ) -> Candidates:
         out = create_string_buffer(sum(counts.tolist()) * abi.CHOICE.itemsize)
-        arguments = self._engine.handle, self._buffer, self.rows, self._rules(rules)
+        arguments = self._engine.handle, self._buffer, self.rows, self._metadata(metadata)
         check(self._library.g3_best(*arguments, _ints(sizes), _ints(counts), len(sizes), out))
         choices = np.frombuffer(memoryview(out), abi.CHOICE)
-        return Candidates(choices["rule"], choices["token"], choices["score"], choices["logprob"])
+        return Candidates(choices["parent"], choices["token"], choices["score"], choices["logprob"])
 
     def logprobs(self, rows: NDArray[np.int32], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
         out = np.empty(len(rows), np.float32)
@@ -37,11 +39,11 @@ class NativeLogits:
         check(self._library.g3_logprobs(*arguments, min(len(rows), len(tokens)), out.ctypes.data))
         return out
 
-    def _rules(self, rules: Rules) -> object:
-        records, ids, masks = rules
+    def _metadata(self, metadata: SamplingMetadata) -> object:
+        records, ids, masks = metadata
         usable_masks = len(masks) if masks.shape[1] == -(-self.slot.width // 32) else 0
         data = records.tobytes(), _ints(ids), _ints(masks)
-        return byref(abi.Rules(*data, len(records), len(ids), usable_masks))
+        return byref(abi.SamplingMetadata(*data, len(records), len(ids), usable_masks))
 
 
 def _ints(values: NDArray[np.integer]) -> bytes:

@@ -6,27 +6,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpt3dist.ops.reference.transfer import ramps, upload
-from gpt3dist.ops.selection import Rules
+from gpt3dist.ops.selection import SamplingMetadata
 
 _RANGES = ("seen", "banned", "allowed")
 
 
-def has_processors(rules: Rules) -> bool:
-    records = rules.records
+def has_processors(metadata: SamplingMetadata) -> bool:
+    records = metadata.records
     ranges = (records[field] for field in _RANGES)
     return bool((records["mask"] >= 0).any()) or any((r[:, 1] > r[:, 0]).any() for r in ranges)
 
 
-def apply_processors(values: Tensor, rules: Rules) -> Tensor:
-    """In place, on contiguous [rules, vocabulary]. The host never waits for the device."""
-    if not has_processors(rules):
+def apply_processors(values: Tensor, metadata: SamplingMetadata) -> Tensor:
+    """In place, on contiguous [records, vocabulary]. The host never waits for the device."""
+    if not has_processors(metadata):
         return values
-    records, vocabulary = rules.records, values.shape[1]
-    seen, banned, allowed = (_listed(records[field], rules.ids) for field in _RANGES)
+    records, vocabulary = metadata.records, values.shape[1]
+    seen, banned, allowed = (_listed(records[field], metadata.ids) for field in _RANGES)
     masked = np.flatnonzero(records["mask"] >= 0)
     arrays = (
         *(*seen, records["penalty"][seen[0]], *banned, *allowed, np.unique(allowed[0])),
-        *(masked, rules.masks[records["mask"][masked]]),
+        *(masked, metadata.masks[records["mask"][masked]]),
     )
     *lists, limited, mask_rows, masks = upload(arrays, values.device)
     seen_rows, seen_ids, penalty, banned_rows, banned_ids, allowed_rows, allowed_ids = lists
@@ -48,7 +48,7 @@ def apply_processors(values: Tensor, rules: Rules) -> Tensor:
 
 
 def _listed(ranges: np.ndarray, ids: NDArray[np.int32]) -> tuple[np.ndarray, np.ndarray]:
-    """The rule and the id of every entry of the rules' [start, end) ranges."""
+    """The record and the id of every entry of the records' [start, end) ranges."""
     counts = ranges[:, 1] - ranges[:, 0]
     owners = np.repeat(np.arange(len(ranges)), counts)
     return owners, ids[ranges[owners, 0] + ramps(counts)]

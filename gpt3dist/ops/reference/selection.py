@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpt3dist.ops.reference.processors import apply_processors
 from gpt3dist.ops.reference.transfer import ramps, upload
-from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Drawn, Rules
+from gpt3dist.ops.selection import NONE_LEFT, NOT_FINITE, Candidates, Samples, SamplingMetadata
 
 _LOW = 0xFFFFFFFF
 _SAMPLED_LOGITS = 1 << 23  # at a time; the fp64 and int64 temporaries of these stay under 1 GB
@@ -31,28 +31,32 @@ class TorchLogits:
     def __init__(self, values: Tensor) -> None:
         self.values = values
 
-    def sample(self, rules: Rules) -> Drawn:
-        records, most = rules.records, max(1, _SAMPLED_LOGITS // self.values.shape[1])
+    def sample(self, metadata: SamplingMetadata) -> Samples:
+        records, most = metadata.records, max(1, _SAMPLED_LOGITS // self.values.shape[1])
         parts = np.split(records, range(most, len(records), most))
-        drawn = torch.cat([self._sample(rules._replace(records=part)) for part in parts])
-        tokens = drawn.int().cpu().numpy()
+        sampled = torch.cat([self._sample(metadata._replace(records=part)) for part in parts])
+        tokens = sampled.int().cpu().numpy()
         logprobs = self.logprobs(records["row"], tokens.clip(0))
         tokens[np.isnan(logprobs)] = NOT_FINITE
         return tokens, logprobs
 
-    def best(self, rules: Rules, sizes: NDArray[np.int32], counts: NDArray[np.int32]) -> Candidates:
-        records, device = rules.records, self.values.device
+    def best(
+        self, metadata: SamplingMetadata, sizes: NDArray[np.int32], counts: NDArray[np.int32]
+    ) -> Candidates:
+        records, device = metadata.records, self.values.device
         firsts, group_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
         rows, sums = upload((records["row"], records["score"]), device)
-        scores = apply_processors(self._logprobs.index_select(0, rows), rules).add_(sums[:, None])
+        scores = apply_processors(self._logprobs.index_select(0, rows), metadata).add_(
+            sums[:, None]
+        )
 
         # Only the few scores that reach their group's floor go to the host, to be ranked there.
         (floors,) = upload([_score_floors(scores, firsts, counts)[group_of]], device)
         at, ids = (scores >= floors[:, None]).nonzero().unbind(1)
         columns = at, ids, scores[at, ids], self._logprobs[rows[at], ids]
-        rule, token, score, logprob = (column.cpu().numpy() for column in columns)
-        group = group_of[rule]
-        order = np.lexsort((-score, group))  # stable: ties stay in order of rule, then id
+        record, token, score, logprob = (column.cpu().numpy() for column in columns)
+        group = group_of[record]
+        order = np.lexsort((-score, group))  # stable: ties stay in order of record, then id
         rank = ramps(np.bincount(group))
         order, rank = order[rank < counts[group]], rank[rank < counts[group]]
 
@@ -62,7 +66,9 @@ class TorchLogits:
         found.tokens[:] = np.repeat(np.where(broken, NOT_FINITE, NONE_LEFT), counts)
         sound = ~broken[group[order]]
         places = (np.cumsum(counts) - counts)[group[order]] + rank
-        for target, field in zip(found, (rule - firsts[group], token, score, logprob), strict=True):
+        for target, field in zip(
+            found, (record - firsts[group], token, score, logprob), strict=True
+        ):
             target[places[sound]] = field[order[sound]]
         return found
 
@@ -76,11 +82,11 @@ class TorchLogits:
         finite = self.values.amax(1, True).isfinite() & self.values.amin(1, True).isfinite()
         return self.values.log_softmax(1).add_(torch.where(finite, 0, torch.nan))
 
-    def _sample(self, rules: Rules) -> Tensor:
-        (rows,) = upload([rules.records["row"]], self.values.device)
-        logits = apply_processors(self.values.index_select(0, rows), rules)
-        greedy = not rules.records["temperature"].any()
-        tokens = logits.argmax(1) if greedy else _gumbel_max(logits, rules.records)
+    def _sample(self, metadata: SamplingMetadata) -> Tensor:
+        (rows,) = upload([metadata.records["row"]], self.values.device)
+        logits = apply_processors(self.values.index_select(0, rows), metadata)
+        greedy = not metadata.records["temperature"].any()
+        tokens = logits.argmax(1) if greedy else _gumbel_max(logits, metadata.records)
         return tokens.masked_fill_(logits.amax(1) == -torch.inf, NONE_LEFT)
 
 
@@ -114,17 +120,17 @@ def _gumbel_max(logits: Tensor, records: NDArray[np.void]) -> Tensor:
 
     rows, ids = (logits >= floor).nonzero().unbind(1)
     values = logits[rows, ids]
-    race = ((values - peak[rows, 0]) / temperature[rows, 0]).exp()
-    race /= noise(key_words.view(torch.int64)[rows], ids)
+    ratios = ((values - peak[rows, 0]) / temperature[rows, 0]).exp()
+    ratios /= noise(key_words.view(torch.int64)[rows], ids)
     # The prefix may end among equal logits. Then the last of those, by id, are surplus.
     ends = torch.searchsorted(rows, torch.arange(1, len(logits) + 1, device=rows.device))
     surplus = ends.diff(prepend=ends.new_zeros(1)) - kept[:, 0]
     tied = values == floor[rows, 0]
     tied_so_far = tied.cumsum(0)
-    race.masked_fill_(tied & (tied_so_far[ends[rows] - 1] - tied_so_far < surplus[rows]), 0)
+    ratios.masked_fill_(tied & (tied_so_far[ends[rows] - 1] - tied_so_far < surplus[rows]), 0)
 
-    best = race.new_zeros(len(logits)).scatter_reduce_(0, rows, race, "amax")
-    winners = ids.masked_fill(race < best[rows], vocabulary - 1)
+    best = ratios.new_zeros(len(logits)).scatter_reduce_(0, rows, ratios, "amax")
+    winners = ids.masked_fill(ratios < best[rows], vocabulary - 1)
     return ids.new_full(best.shape, vocabulary - 1).scatter_reduce_(0, rows, winners, "amin")
 
 

@@ -15,8 +15,8 @@ from gpt3dist.ops.triton.summary import (
     BLOCK_IDS,
     IDS,
     INF,
+    RECORD_WORDS,
     ROW,
-    RULE_WORDS,
     SCORE,
     Summary,
     load_float,
@@ -26,21 +26,21 @@ from gpt3dist.ops.triton.summary import (
 from gpt3dist.ops.triton.top_k import largest, pack, unpack
 
 _NONE_LEFT, _NOT_FINITE = tl.constexpr(NONE_LEFT), tl.constexpr(NOT_FINITE)
-_SEARCH_FIELDS = tl.constexpr(3)  # its first rule, its first column of the result, and its count
+_SEARCH_FIELDS = tl.constexpr(3)  # its first record, its first column of the result, and its count
 _BLOCKS_AT_ONCE, _RANKED_AT_ONCE, _RIVALS_AT_ONCE = 8, 32, 128
 
 
 @triton.jit
 def _logprobs(
     logits: tl.tensor,
-    rules: tl.tensor,
+    records: tl.tensor,
     normalizers: tl.tensor,
     number: tl.tensor,
     token: tl.tensor,
     live: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    row = tl.load(rules + number * RULE_WORDS + ROW).to(tl.int64)
+    row = tl.load(records + number * RECORD_WORDS + ROW).to(tl.int64)
     logit = tl.load(logits + row * STRIDE + token, live, -INF)
     return logit - tl.load(normalizers + 2 * number) - tl.load(normalizers + 2 * number + 1)
 
@@ -54,15 +54,15 @@ def block_keys_kernel(
     STRIDE: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK_BLOCKS: tl.constexpr,
-    processed_maxima: tl.tensor,  # [rules, BLOCKS], if there are logits processors
-    rules: tl.tensor,
+    processed_maxima: tl.tensor,  # [records, BLOCKS], if there are logits processors
+    records: tl.tensor,
     searches: tl.tensor,
-    normalizers: tl.tensor,  # [rules, 2], filled here
+    normalizers: tl.tensor,  # [records, 2], filled here
     keys: tl.tensor,  # [searches, beams * BLOCKS]
 ) -> None:
     search, beam = tl.program_id(0), tl.program_id(1)
     number = tl.load(searches + search * _SEARCH_FIELDS).to(tl.int64) + beam
-    row = tl.load(rules + number * RULE_WORDS + ROW).to(tl.int64)
+    row = tl.load(records + number * RECORD_WORDS + ROW).to(tl.int64)
     peak, log_sum = normalizer(maxima, sums, row, BLOCKS, BLOCK_BLOCKS)
     tl.store(normalizers + 2 * number, peak)
     tl.store(normalizers + 2 * number + 1, log_sum)
@@ -71,7 +71,7 @@ def block_keys_kernel(
         best = tl.load(maxima + row * BLOCKS + block, block < BLOCKS) - peak - log_sum
     else:
         best = tl.load(processed_maxima + number * BLOCKS + block, block < BLOCKS)
-    key = pack(best + load_float(rules + number * RULE_WORDS + SCORE), beam * BLOCKS + block)
+    key = pack(best + load_float(records + number * RECORD_WORDS + SCORE), beam * BLOCKS + block)
     keys += (search.to(tl.int64) * tl.num_programs(1) + beam) * BLOCKS
     tl.store(keys + block, key, block < BLOCKS)
 
@@ -79,8 +79,8 @@ def block_keys_kernel(
 @triton.jit(do_not_specialize=["blocks"])
 def token_keys_kernel(
     logits: tl.tensor,
-    processed: tl.tensor,  # [rules, VOCABULARY] log-probabilities, if there are logits processors
-    rules: tl.tensor,
+    processed: tl.tensor,  # [records, VOCABULARY] log-probabilities, if there are logits processors
+    records: tl.tensor,
     searches: tl.tensor,
     normalizers: tl.tensor,
     block_keys: tl.tensor,  # [searches, blocks]
@@ -98,17 +98,17 @@ def token_keys_kernel(
     lane = tl.arange(0, IDS)[None, :]
     token = index % BLOCKS * IDS + lane
     if processed is None:
-        x = _logprobs(logits, rules, normalizers, number, token, token < VOCABULARY, STRIDE)
+        x = _logprobs(logits, records, normalizers, number, token, token < VOCABULARY, STRIDE)
     else:
         x = tl.load(processed + number * VOCABULARY + token, token < VOCABULARY, -INF)
-    key = pack(x + load_float(rules + number * RULE_WORDS + SCORE), index * IDS + lane)
+    key = pack(x + load_float(records + number * RECORD_WORDS + SCORE), index * IDS + lane)
     tl.store(keys + (search * blocks + place) * IDS + lane, key, place < blocks)
 
 
 @triton.jit(do_not_specialize=["found", "beams", "columns"])
 def candidates_kernel(
     logits: tl.tensor,
-    rules: tl.tensor,
+    records: tl.tensor,
     searches: tl.tensor,
     normalizers: tl.tensor,
     keys: tl.tensor,  # [searches, found]
@@ -122,7 +122,7 @@ def candidates_kernel(
     RIVALS: tl.constexpr,
 ) -> None:
     search = searches + tl.program_id(0) * _SEARCH_FIELDS
-    first_rule, keys = tl.load(search).to(tl.int64), keys + tl.program_id(0).to(tl.int64) * found
+    first_record, keys = tl.load(search).to(tl.int64), keys + tl.program_id(0).to(tl.int64) * found
     place, lane = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE), tl.arange(0, RIVALS)
     key = tl.load(keys + place, place < found, 0)
     better = tl.full((AT_ONCE, RIVALS), 0, tl.int32)
@@ -133,13 +133,13 @@ def candidates_kernel(
     log_sums = tl.full((RIVALS,), 0.0, tl.float32)
     for first in runtime_range(0, beams, RIVALS):
         beam = first + lane
-        log_sums += tl.load(normalizers + 2 * (first_rule + beam) + 1, beam < beams, 0.0)
+        log_sums += tl.load(normalizers + 2 * (first_record + beam) + 1, beam < beams, 0.0)
     finite = tl.sum(log_sums) < INF
 
     score, index = unpack(key)
     real = tl.where(finite, score, -INF) > -INF
     parent, token = tl.where(real, index // (BLOCKS * IDS), 0), index % (BLOCKS * IDS)
-    logprob = _logprobs(logits, rules, normalizers, first_rule + parent, token, real, STRIDE)
+    logprob = _logprobs(logits, records, normalizers, first_record + parent, token, real, STRIDE)
     out += tl.load(search + 1) + rank
     wanted = rank < tl.load(search + 2)
     tl.store(out, parent, wanted)
@@ -152,19 +152,19 @@ def candidates_kernel(
 def find_candidates(
     summary: Summary,
     processed: Summary | None,
-    rules: Tensor,
+    records: Tensor,
     searches: Tensor,
     beams: int,
     count: int,
     out: Tensor,
 ) -> None:
-    """Fills the columns of `out` that belong to `searches`, each of which has `beams` rules.
+    """Fills the columns of `out` that belong to `searches`, each of which has `beams` records.
 
-    `rules` are RULE records as words, and `count` is the most that one of the searches wants.
+    `records` are sampling records as words, and `count` is the most that one of the searches wants.
     """
     logits, blocks, total = summary.logits, summary.maxima.shape[1], len(searches) // 3
     processed_logits, processed_maxima, _ = processed or (None, None, None)
-    lists = rules, searches, logits.new_empty(len(rules) // RULE_WORDS.value, 2)
+    lists = records, searches, logits.new_empty(len(records) // RECORD_WORDS.value, 2)
     block_keys = logits.new_empty(total, beams * blocks, dtype=torch.int64)
     block_keys_kernel[total, beams](
         *summary_arguments(summary), processed_maxima, *lists, block_keys

@@ -49,7 +49,7 @@ class GraphProgram:
         model: ModelTraits,
     ) -> None:
         self._forward, self._kv_memory, self._model = forward, kv_memory, model
-        self._relayed: list[Tensor] = []  # by the last step, on the one rank that samples
+        self._resolved: list[Tensor] = []  # by the last step, on the one rank that samples
         device = kv_memory.device
         words = most_words(GRAPH_ROWS, GRAPH_OUTPUTS, limits.positions)
         self._inputs = torch.empty(words, dtype=torch.int32, device=device)  # of every graph
@@ -65,10 +65,10 @@ class GraphProgram:
         if graphed := fits and self._model.capturable:
             step, bucket = pad(step, wider, spare_page=self._kv_memory.shape[1] - 1), wider
         with torch.cuda.device_of(self._kv_memory):
-            summary = self._execute(step, bucket, graphed, plan.relayed_words)
+            summary = self._execute(step, bucket, graphed, plan.placeholders)
         if summary is None:
             return None
-        return TritonLogits(summary, len(plan.outputs), self._relayed)
+        return TritonLogits(summary, len(plan.outputs), self._resolved)
 
     def draft_bytes(self) -> int:
         return 0
@@ -77,14 +77,14 @@ class GraphProgram:
         raise ValueError("the triton back end has no draft weights")
 
     def _execute(
-        self, step: Metadata[np.ndarray], bucket: Bucket, graphed: bool, relayed_words: int
+        self, step: Metadata[np.ndarray], bucket: Bucket, graphed: bool, placeholders: int
     ) -> Summary | None:
         words, inputs = word_offsets(step)[-1], self._inputs
         if words > len(inputs):
             inputs, graphed = inputs.new_empty(words), False
         batch = DeviceBatch(upload(step, inputs.device, inputs), bucket, self._kv_memory)
-        if (relayed := self._take_relayed(relayed_words)) is not None:
-            fill_in(inputs, words, relayed)
+        if (resolved := self._take_resolved(placeholders)) is not None:
+            fill_in(inputs, words, resolved)
         copy_pages(self._kv_memory, batch.step.copies)
         if graphed and bucket in self._seen:
             if bucket not in self.graphs:
@@ -106,9 +106,9 @@ class GraphProgram:
             self._inputs.new_empty(self._model.scratch_bytes, dtype=torch.uint8)
         return self._step(batch)
 
-    def _take_relayed(self, count: int) -> Tensor | None:
+    def _take_resolved(self, count: int) -> Tensor | None:
         """The last step's first `count` words. Other ranks get them from an all-reduce."""
-        parts, self._relayed = self._relayed, []
+        parts, self._resolved = self._resolved, []
         if not count:
             return None
         if parts:

@@ -16,8 +16,8 @@ from gpt3dist.ops.triton.summary import (
     INF,
     KEY,
     MIN_P,
+    RECORD_WORDS,
     ROW,
-    RULE_WORDS,
     TEMPERATURE,
     TOP_K,
     TOP_P,
@@ -56,24 +56,24 @@ def _ahead(x: tl.tensor, ids: tl.tensor, value: tl.tensor, token: tl.tensor) -> 
 
 
 @triton.jit
-def _sharpness(rule: tl.tensor) -> tl.tensor:
+def _sharpness(record: tl.tensor) -> tl.tensor:
     """1 / temperature. A GPU may flush a denormal temperature to zero."""
-    return 1 / tl.maximum(load_float(rule + TEMPERATURE), 1e-30)
+    return 1 / tl.maximum(load_float(record + TEMPERATURE), 1e-30)
 
 
 @triton.jit
-def _ratios(rule: tl.tensor, weight: tl.tensor, ids: tl.tensor) -> tl.tensor:
+def _ratios(record: tl.tensor, weight: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """The largest wins. `weight` is the probability over the likeliest token's."""
-    ratio = weight / noise(tl.load(rule + KEY), tl.load(rule + KEY + 1), ids)
-    return tl.where(weight >= load_float(rule + MIN_P), ratio, 0.0)
+    ratio = weight / noise(tl.load(record + KEY), tl.load(record + KEY + 1), ids)
+    return tl.where(weight >= load_float(record + MIN_P), ratio, 0.0)
 
 
 @triton.jit(do_not_specialize=["most_k"])
 def first_round_kernel(
-    values: tl.tensor,  # the logits, or one row a rule after the logits processors
+    values: tl.tensor,  # the logits, or one row a record after the logits processors
     maxima: tl.tensor,  # of `values`
-    rules: tl.tensor,
-    chunks: tl.tensor,  # fp32 [rules, 3, chunks]: the best ratio, its id's bits, and the mass
+    records: tl.tensor,
+    chunks: tl.tensor,  # fp32 [records, 3, chunks]: the best ratio, its id's bits, and the mass
     PROCESSED: tl.constexpr,
     largest: tl.tensor,  # [rows of `values`, most_k], falling; None without top-k
     most_k: tl.tensor,
@@ -84,19 +84,19 @@ def first_round_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
-    rule = rules + number * RULE_WORDS
-    if load_float(rule + TEMPERATURE) == 0:
+    record = records + number * RECORD_WORDS
+    if load_float(record + TEMPERATURE) == 0:
         return
-    row = number if PROCESSED else tl.load(rule + ROW).to(tl.int64)
+    row = number if PROCESSED else tl.load(record + ROW).to(tl.int64)
     block, ids = tl.arange(0, BLOCK_BLOCKS), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     x = tl.load(values + row * STRIDE + ids, ids < VOCABULARY, -INF)
     peak = tl.max(tl.load(maxima + row * BLOCKS + block, block < BLOCKS, -INF))
-    weight = tl.exp((x - peak) * _sharpness(rule))
+    weight = tl.exp((x - peak) * _sharpness(record))
     if largest is not None:  # later rounds only narrow the choice, so top-k applies here alone
-        k = tl.load(rule + TOP_K)
+        k = tl.load(record + TOP_K)
         least = tl.load(largest + row * most_k + k - 1, (k > 0) & (k <= most_k), -INF)
         weight = tl.where(x >= least, weight, 0.0)
-    ratio = _ratios(rule, weight, ids)
+    ratio = _ratios(record, weight, ids)
     best = tl.max(ratio)
     token = tl.min(tl.where(ratio == best, ids, VOCABULARY - 1))
     chunks += number * 3 * tl.num_programs(1) + tl.program_id(1)
@@ -116,32 +116,32 @@ def sample_kernel(
     BLOCK_BLOCKS: tl.constexpr,
     values: tl.tensor,  # this and the next four are as in the first round
     maxima: tl.tensor,
-    rules: tl.tensor,
+    records: tl.tensor,
     chunks: tl.tensor,
     PROCESSED: tl.constexpr,
     STRIDE: tl.constexpr,
-    out: tl.tensor,  # int32 [2, rules]: tokens, and the bits of their log-probabilities
+    out: tl.tensor,  # int32 [2, records]: tokens, and the bits of their log-probabilities
     CHUNKS: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
-    rule = rules + number * RULE_WORDS
-    logit_row = tl.load(rule + ROW).to(tl.int64)
+    record = records + number * RECORD_WORDS
+    logit_row = tl.load(record + ROW).to(tl.int64)
     row = number if PROCESSED else logit_row
     values += row * STRIDE
     logit_peak, log_sum = normalizer(logit_maxima, sums, logit_row, BLOCKS, BLOCK_BLOCKS)
     block = tl.arange(0, BLOCK_BLOCKS)
     peaks = tl.load(maxima + row * BLOCKS + block, block < BLOCKS, -INF)
     peak = tl.max(peaks)
-    if (load_float(rule + TEMPERATURE) > 0) & (tl.abs(peak) < INF) & (log_sum == log_sum):
+    if (load_float(record + TEMPERATURE) > 0) & (tl.abs(peak) < INF) & (log_sum == log_sum):
         chunk = tl.arange(0, BLOCK_CHUNKS)
         chunks += number * 3 * CHUNKS
         bests = tl.load(chunks + chunk, chunk < CHUNKS, -1.0)
         winners = tl.load(chunks + CHUNKS + chunk, chunk < CHUNKS).to(tl.int32, bitcast=True)
         mass = tl.sum(tl.load(chunks + 2 * CHUNKS + chunk, chunk < CHUNKS, 0.0))
         token = tl.min(tl.where(bests == tl.max(bests), winners, VOCABULARY - 1))
-        sharpness, top_p, lane = _sharpness(rule), load_float(rule + TOP_P), tl.arange(0, BLOCK)
+        sharpness, top_p, lane = _sharpness(record), load_float(record + TOP_P), tl.arange(0, BLOCK)
         doubtful = top_p < 1
         while doubtful:
             value = tl.load(values + token)
@@ -159,7 +159,7 @@ def sample_kernel(
                 for first in range(0, VOCABULARY, BLOCK):
                     ids = first + lane
                     x = tl.load(values + ids, ids < VOCABULARY, -INF)
-                    ratio = _ratios(rule, tl.exp((x - peak) * sharpness), ids)
+                    ratio = _ratios(record, tl.exp((x - peak) * sharpness), ids)
                     ratio = tl.where(_ahead(x, ids, value, token), ratio, 0.0)
                     best_ids = tl.where(ratio > best, ids, best_ids)
                     best = tl.maximum(best, ratio)
@@ -177,18 +177,18 @@ def sample_kernel(
 
 
 def sample(
-    summary: Summary, processed: Summary | None, rules: Tensor, most_k: int, greedy: bool
+    summary: Summary, processed: Summary | None, records: Tensor, most_k: int, greedy: bool
 ) -> Tensor:
-    """int32 [2, rules]: each rule's token, and the bits of its log-probability.
+    """int32 [2, records]: each record's token, and the bits of its log-probability.
 
-    `rules` are RULE records as words, and `most_k` is their largest top-k that can exclude an id.
+    `records` are sampling records as words, and `most_k` is the largest top-k that excludes an id.
     """
-    count, (values, maxima, _) = len(rules) // RULE_WORDS.value, processed or summary
+    count, (values, maxima, _) = len(records) // RECORD_WORDS.value, processed or summary
     (_, vocabulary), blocks = values.shape, maxima.shape[1]
     largest = values.topk(most_k).values if most_k else None
     parts = triton.cdiv(vocabulary, _CHUNK)
-    chunks, out = values.new_empty(count, 3, parts), rules.new_empty(2, count, dtype=torch.int32)
-    shared = values, maxima, rules, chunks, processed is not None
+    chunks, out = values.new_empty(count, 3, parts), records.new_empty(2, count, dtype=torch.int32)
+    shared = values, maxima, records, chunks, processed is not None
     if not greedy:
         first_round_kernel[count, parts](
             *(*shared, largest, most_k, vocabulary, values.stride(0), blocks),

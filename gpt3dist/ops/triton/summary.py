@@ -7,17 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt3dist.ops.selection import RULE
+from gpt3dist.ops.selection import SAMPLING_RECORD
 
 BLOCK_IDS = 128  # token ids that share an entry of a summary
 IDS = tl.constexpr(BLOCK_IDS)
 INF = tl.constexpr(float("inf"))
 _BLOCK_BLOCKS = 32
 
-# Kernels read RULE records as 32-bit words.
-RULE_WORDS = tl.constexpr(RULE.itemsize // 4)
+# Kernels read sampling records as 32-bit words.
+RECORD_WORDS = tl.constexpr(SAMPLING_RECORD.itemsize // 4)
 KEY, ROW, TEMPERATURE, TOP_K, TOP_P, MIN_P, SCORE = (
-    tl.constexpr(RULE.fields[name][1] // 4)  # type: ignore[index]
+    tl.constexpr(SAMPLING_RECORD.fields[name][1] // 4)  # type: ignore[index]
     for name in ("key", "row", "temperature", "top_k", "top_p", "min_p", "score")
 )
 

@@ -107,7 +107,7 @@ class Source(Mirror):
             else:
                 publish("result", future.result())
 
-        twin = Request(request.prompt, request.recipe, request.index, request.scoring)
+        twin = Request(request.prompt, request.params, request.index, request.scoring)
         twin.on_chunk = partial(publish, "chunk") if request.on_chunk else None
         twin.future.add_done_callback(finish)
         request.future.add_done_callback(lambda _: twin.future.cancel())
@@ -159,7 +159,7 @@ def _apply(request: Request, kind: str, value: Any) -> None:
 
 def _digest(requests: dict[int, Request]) -> bytes:
     calls = [
-        (request.prompt, request.scoring, bool(request.on_chunk), request.recipe.options)
+        (request.prompt, request.scoring, bool(request.on_chunk), request.params.options)
         for request in requests.values()
     ]
     return hashlib.sha256(repr(calls).encode()).digest()

@@ -3,10 +3,16 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from generation.support import heir_words
+from generation.support import survivor_words
 
 from gpt3dist.ops.reference import selection as twin
-from gpt3dist.ops.selection import NEUTRAL_RULE, NONE_LEFT, NOT_FINITE, Heirs, Rules
+from gpt3dist.ops.selection import (
+    NEUTRAL_RECORD,
+    NONE_LEFT,
+    NOT_FINITE,
+    SamplingMetadata,
+    Survivors,
+)
 from gpt3dist.ops.triton.placeholders import fill_in
 from gpt3dist.ops.triton.sample import noise
 from gpt3dist.ops.triton.selection import TritonLogits
@@ -18,31 +24,31 @@ from .twins import DEVICE, moved, quiet
 pytestmark = quiet
 
 
-def on_gpu(values, relayed=None):
+def on_gpu(values, resolved=None):
     """With rows further apart than the vocabulary, as a padded head leaves them."""
     spaced = moved(torch.nn.functional.pad(values, (0, 3), value=torch.nan))[:, :-3]
-    return TritonLogits(summarize(spaced), len(values), [] if relayed is None else relayed)
+    return TritonLogits(summarize(spaced), len(values), [] if resolved is None else resolved)
 
 
 def pair(values):
     return on_gpu(values), twin.TorchLogits(values)
 
 
-def make_rules(rng, count, rows, vocabulary, edited, **choices):
-    records = np.full(count, NEUTRAL_RULE)
+def make_metadata(rng, count, rows, vocabulary, processed, **choices):
+    records = np.full(count, NEUTRAL_RECORD)
     records["key"] = rng.integers(0, 2**64, count, np.uint64)
     records["row"] = rng.integers(0, rows, count)
     for field, values in choices.items():
         records[field] = rng.permutation(np.resize(values, count))
-    if not edited:
-        return Rules(records)
+    if not processed:
+        return SamplingMetadata(records)
     records["penalty"] = rng.choice([0.7, 1.6], count)
     records["mask"] = rng.integers(-2, 2, count).clip(-1)
     for field in ("seen", "banned", "allowed"):
         starts = rng.integers(0, 200, count)
         records[field] = np.stack([starts, starts + rng.choice([0, 0, 90], count)], 1)
     masks = rng.integers(-(2**31), 2**31, (2, -(-vocabulary // 32)), np.int32)
-    return Rules(records, rng.integers(0, vocabulary, 300, np.int32), masks)
+    return SamplingMetadata(records, rng.integers(0, vocabulary, 300, np.int32), masks)
 
 
 def assert_same(actual, expected):
@@ -64,33 +70,33 @@ def test_noise_is_the_twins():
     torch.testing.assert_close(out.cpu().double(), expected, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize(("vocabulary", "edited"), [(4500, False), (131, True)])
-def test_draws(vocabulary, edited):
+@pytest.mark.parametrize(("vocabulary", "processed"), [(4500, False), (131, True)])
+def test_draws(vocabulary, processed):
     values = (torch.randn(3, vocabulary) * 8).round() / 4 - 3  # full of ties
-    rules = make_rules(
-        *(np.random.default_rng(0), 24, 3, vocabulary, edited),
+    metadata = make_metadata(
+        *(np.random.default_rng(0), 24, 3, vocabulary, processed),
         temperature=[0, 1e-38, 0.7, 1, 1, 2.5],
         top_k=[0, 0, 1, 7, 60, 10**6],
         top_p=[1, 0.91, 0.43, 1e-9],
         min_p=[0, 0, 0.1],
     )
     ours, theirs = pair(values)
-    assert_same(ours.sample(rules), theirs.sample(rules))
+    assert_same(ours.sample(metadata), theirs.sample(metadata))
     assert torch.equal(ours.values.cpu(), values)
 
 
-@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("processed", [False, True])
 @pytest.mark.parametrize("vocabulary", [5, 1100])
 @pytest.mark.parametrize("tied", [False, True])
-def test_best(vocabulary, edited, tied):
+def test_best(vocabulary, processed, tied):
     values = torch.randn(6, vocabulary) * 3
     sizes, counts = np.array([3, 1, 3, 5], np.int32), np.array([6, 2, 1, 40], np.int32)
     scores = [-1.0] if tied else [-1, -0.4, -2.3]
-    rules = make_rules(
-        np.random.default_rng(1), 12, 1 if tied else 6, vocabulary, edited, score=scores
+    metadata = make_metadata(
+        np.random.default_rng(1), 12, 1 if tied else 6, vocabulary, processed, score=scores
     )
     ours, theirs = pair(values.round() if tied else values)
-    assert_same(ours.best(rules, sizes, counts), theirs.best(rules, sizes, counts))
+    assert_same(ours.best(metadata, sizes, counts), theirs.best(metadata, sizes, counts))
 
 
 @pytest.mark.parametrize(("length", "count"), [(5, 9), (700, 1), (8195, 40), (8195, 3000)])
@@ -101,36 +107,40 @@ def test_the_largest_keys(length, count):
 
 
 @pytest.mark.parametrize("vocabulary", [3, 700])
-def test_heirs_are_relayed_after_the_draws(vocabulary):
-    rng, values, relayed = np.random.default_rng(3), torch.randn(6, vocabulary), []
+def test_survivors_fill_the_placeholders_after_the_samples(vocabulary):
+    rng, values, resolved = np.random.default_rng(3), torch.randn(6, vocabulary), []
     sizes, counts = np.array([3, 1, 3, 5], np.int32), np.array([6, 2, 4, 600], np.int32)
-    rules = make_rules(rng, 12, 6, vocabulary, False, score=[-1, -0.4, -2.3])
+    metadata = make_metadata(rng, 12, 6, vocabulary, False, score=[-1, -0.4, -2.3])
     likely = values.argmax(1).int().numpy()
-    heirs = [
-        Heirs(group, slots, likely[:ends], rng.integers(1, 99, (sizes[group], columns), np.int32))
+    survivors = [
+        Survivors(
+            group, slots, likely[:ends], rng.integers(1, 99, (sizes[group], columns), np.int32)
+        )
         for group, slots, ends, columns in [(3, 300, 2, 3), (0, 3, 0, 1), (1, 1, 1, 0)]
     ]
-    logits = on_gpu(values, relayed)
-    tokens, _ = logits.queue_sample(rules)()
-    found = logits.queue_best(rules, sizes, counts, heirs)()
-    expected = [*tokens, *heir_words(found, counts, heirs)]
+    logits = on_gpu(values, resolved)
+    tokens, _ = logits.queue_sample(metadata)()
+    found = logits.queue_best(metadata, sizes, counts, survivors)()
+    expected = [*tokens, *survivor_words(found, counts, survivors)]
     plan = moved(torch.tensor([5, *range(-1, -1 - len(expected), -1), 0], dtype=torch.int32))
-    fill_in(plan, len(plan), torch.cat(relayed))
+    fill_in(plan, len(plan), torch.cat(resolved))
     assert plan.tolist() == [5, *expected, 0]
 
 
 def test_rows_that_are_not_finite_or_wholly_banned():
     values = torch.randn(5, 200)
     values[0, 150], values[1, 0], values[2, 199] = torch.nan, torch.inf, -torch.inf
-    rules = make_rules(np.random.default_rng(2), 5, 5, 200, False, temperature=[1], top_p=[0.5])
-    rules = rules._replace(ids=np.arange(200, dtype=np.int32))
-    rules.records["row"], rules.records["banned"][3] = range(5), (0, 200)
+    metadata = make_metadata(
+        np.random.default_rng(2), 5, 5, 200, False, temperature=[1], top_p=[0.5]
+    )
+    metadata = metadata._replace(ids=np.arange(200, dtype=np.int32))
+    metadata.records["row"], metadata.records["banned"][3] = range(5), (0, 200)
     ours, theirs = pair(values)
-    drawn = ours.sample(rules)
-    assert drawn[0][:4].tolist() == [NOT_FINITE] * 3 + [NONE_LEFT]
-    assert_same(drawn, theirs.sample(rules))
+    sampled = ours.sample(metadata)
+    assert sampled[0][:4].tolist() == [NOT_FINITE] * 3 + [NONE_LEFT]
+    assert_same(sampled, theirs.sample(metadata))
     for sizes in ([1, 1, 1, 1, 1], [2, 3]):
         groups = np.array(sizes, np.int32), np.full(len(sizes), 3, np.int32)
-        assert_same(ours.best(rules, *groups), theirs.best(rules, *groups))
+        assert_same(ours.best(metadata, *groups), theirs.best(metadata, *groups))
     rows, tokens = np.array([4, 0, 2, 4], np.int32), np.array([0, 3, 3, 199], np.int32)
     assert_same([ours.logprobs(rows, tokens)], [theirs.logprobs(rows, tokens)])

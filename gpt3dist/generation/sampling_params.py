@@ -10,7 +10,7 @@ from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.bans import BadWords, PieceIndex
 from gpt3dist.generation.constraints import Constraint, compile_constraint
 from gpt3dist.generation.options import CONSTRAINTS, MAX_BAD_TEXTS, Options
-from gpt3dist.generation.step import NO_EDITS, Edits, Filters, RuleList, ints
+from gpt3dist.generation.step import NO_PROCESSORS, Filters, MetadataBuilder, Processors, ints
 from gpt3dist.generation.stopping import StopStrings
 from gpt3dist.text import Tokenizer
 
@@ -75,7 +75,7 @@ class ModelFacts:
         return PieceIndex(self.need_tokenizer("a bad word"), self.vocab_size)
 
 
-def repeats(history: array, length: int) -> Iterator[int]:
+def ngram_matches(history: array, length: int) -> Iterator[int]:
     """The index after each earlier occurrence of the last `length` tokens, latest first."""
     if length >= len(history):
         return
@@ -87,8 +87,8 @@ def repeats(history: array, length: int) -> Iterator[int]:
         end = start + len(tail) - 1
 
 
-class Recipe:
-    """Shared by all the prompts of a call."""
+class SamplingParams:
+    """A call's options, resolved against the model. Shared by all the prompts of the call."""
 
     def __init__(self, options: Options, facts: ModelFacts) -> None:
         self.options, self.facts = options, facts
@@ -124,7 +124,7 @@ class Recipe:
             or options.no_repeat_ngram_size
             or (self._bad_words and self._bad_words.depends_on_history)
         )
-        self.edited = bool(
+        self.has_processors = bool(
             self.constraint
             or self._reads_history
             or self._banned
@@ -140,17 +140,17 @@ class Recipe:
         top_p = min(max(top_p, options.top_p_bound), options.top_p)
         return options.temperature, self._filters[1], top_p, options.min_p
 
-    def edits(
+    def processors(
         self,
-        rules: RuleList,
+        metadata: MetadataBuilder,
         prompt: array,
         generated: array,
         constraint: Constraint | None,
         also_banned: array | None = None,
-    ) -> Edits:
+    ) -> Processors:
         """For the token after `generated`."""
-        if not self.edited:
-            return NO_EDITS
+        if not self.has_processors:
+            return NO_PROCESSORS
         options, banned, seen = self.options, self._banned + ints(also_banned or ()), (0, 0)
         if not generated:
             banned.extend(options.begin_suppress_tokens)
@@ -159,19 +159,19 @@ class Recipe:
         if self._reads_history:
             history = prompt + generated
             if size := options.no_repeat_ngram_size:
-                banned.extend(history[index] for index in repeats(history, size - 1))
+                banned.extend(history[index] for index in ngram_matches(history, size - 1))
             if history[-1] == self._colon:
                 banned += self._newline
             if self._bad_words:
                 banned += self._bad_words.after(history, generated)
             if options.repetition_penalty != 1:
-                seen = rules.add_ids(history)
+                seen = metadata.add_ids(history)
         mask, allowed = -1, (0, 0)
         if constraint and (ids := constraint.allowed()) is not None:
-            allowed = rules.add_ids(ids)
+            allowed = metadata.add_ids(ids)
         elif constraint and (bits := constraint.mask()) is not None:
-            mask = rules.add_mask(bits)
-        return options.repetition_penalty, mask, *seen, *rules.add_ids(banned), *allowed
+            mask = metadata.add_mask(bits)
+        return options.repetition_penalty, mask, *seen, *metadata.add_ids(banned), *allowed
 
     def _stop_strings(self) -> StopStrings | None:
         options = self.options

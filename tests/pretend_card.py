@@ -124,10 +124,7 @@ class CudaRules(TorchFunctionMode):
 
 class Stream:
     def __init__(self, device=None):
-        pass
-
-    def wait_stream(self, other):
-        pass
+        self.device = device
 
     def record_event(self):
         return SimpleNamespace(synchronize=land_copies)

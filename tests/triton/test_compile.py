@@ -123,6 +123,8 @@ def test_other_precisions(compiled, preset, dtype, quantize):
     for plan in (ONE_ROW, BEAMS_AND_A_PROMPT):
         each.run(plan)
     assert {"matvec", "matmul", "decode_attention", "prefill_attention"} <= set(names(compiled))
+    # ptxas spills two words of fp32 attention by choice, to stay at 72 registers.
+    assert max(map(spilled_bytes, set(compiled))) <= (0 if quantize else 8)
     assert any(".s8.s8" in kernel.asm["ptx"] for kernel in compiled) == bool(quantize)
 
 
@@ -138,4 +140,4 @@ def test_selection(compiled):
     assert len(compiled) == 2 + 7
     words = torch.empty(8, dtype=torch.int32)
     fill_in(words, 8, words)
-    assert not any(map(spilled_bytes, set(compiled)))
+    assert not [kernel.name for kernel in set(compiled) if spilled_bytes(kernel)]

@@ -27,7 +27,13 @@ def test_the_cuda_branches_on_a_pretend_card():
     """Other ranks are processes, which would not see the card."""
     tests = "test_graphs or test_selection or are_queued or torch_back_end"
     places = "gpu", "triton/kernels"
-    interpret("-p", "pretend_card", *places, "-k", f"({tests}) and not (nccl or tp2 or another_thread or largest or test_best)")
+    interpret(
+        "-p",
+        "pretend_card",
+        *places,
+        "-k",
+        f"({tests}) and not (nccl or tp2 or another_thread or largest or test_best)",
+    )
 
 
 def test_the_cpu_needs_the_interpreter():

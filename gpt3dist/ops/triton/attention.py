@@ -35,17 +35,20 @@ class AttentionTiling(NamedTuple):
 
 
 def attention_tiling(
-    decode: bool, jobs: int, head_bytes: int, fp32: bool, gpu: Gpu
+    decode: bool, group: int, size: int, item_size: int, gpu: Gpu
 ) -> AttentionTiling:
-    """`jobs` are (tile, KV head) pairs, and `head_bytes` the size of one padded key."""
-    # fp32 dots run without tensor cores, from registers.
-    keys = 16 if fp32 else max(16, min(64, 16384 // head_bytes))
+    """`group` is the query heads of one KV head, and `size` the padded head size."""
+    if item_size == 4:  # fp32 dots run without tensor cores, from registers
+        return AttentionTiling(16, 16, 3 if size <= 256 else 1, 4, 2, 64)
     # The page table's loads take half of the stages: 5 keep two blocks of keys in flight.
-    staged = 4 * keys * head_bytes + (16 if decode else 3 * keys) * head_bytes
-    stages = 5 if staged <= gpu.shared_memory else 3 if head_bytes <= 1024 else 1
+    stages, keys = 5 if size <= 256 else 1, max(16, min(64, 8192 // size))
     if decode:
         return AttentionTiling(16, keys, stages, 4, 2, 2 * keys)
-    return AttentionTiling(keys, keys, stages, 4, 1)
+    lanes = keys * min(2, group)
+    # Wide blocks need eight warps' registers, and shared memory for three of keys and of values.
+    if group == 1 or (lanes + 6 * keys) * size * item_size > gpu.shared_memory:
+        keys = max(16, keys // 2)
+    return AttentionTiling(lanes, keys, stages, max(4, lanes // 16), 1)
 
 
 def attend(
@@ -62,8 +65,8 @@ def attend(
 
     def cut(tiles: Tensor, decode: bool) -> tuple[AttentionTiling, int, int]:
         """The tiling, the programs for one tile and KV head, and the KV splits."""
-        jobs, fp32 = len(tiles) // FIELDS * kv_heads, memory.dtype == torch.float32
-        tiling = attention_tiling(decode, jobs, block_size * memory.element_size(), fp32, gpu)
+        jobs = len(tiles) // FIELDS * kv_heads
+        tiling = attention_tiling(decode, group, block_size, memory.element_size(), gpu)
         blocks = 1 if decode else triton.cdiv(TILE_ROWS * group, tiling.lanes)
         splits = jobs and max(1, tiling.programs * gpu.multiprocessors // (jobs * blocks))
         return tiling, blocks, min(splits, _MOST_SPLITS)

@@ -17,7 +17,7 @@ class GraphRecorder:
     """CUDA graphs that share one memory pool, since only one of them runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # failed ones too, to keep the pool alive
 
@@ -31,7 +31,7 @@ class GraphRecorder:
         # torch.cuda.graph would synchronize and empty the allocator's cache in mid-service.
         with _capturing, _collector_paused(), torch.cuda.stream(self._stream):
             torch.cuda.current_blas_handle()  # this stream's workspace is no graph's memory
-            with _default_generator_set_aside(self._device):
+            with _default_generator_set_aside(self._stream.device):
                 # "thread_local" lets other threads, such as NCCL's watchdog, use CUDA meanwhile.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

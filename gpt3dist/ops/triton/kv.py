@@ -9,7 +9,7 @@ from gpt3dist.ops.plan import PAGE_TOKENS
 from gpt3dist.ops.triton.batch import DeviceBatch
 from gpt3dist.ops.triton.gpu import Gpu
 from gpt3dist.ops.triton.language import wait_for_inputs
-from gpt3dist.ops.triton.norm import NO_NORM, affine, moments
+from gpt3dist.ops.triton.norm import NO_NORM, moments
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 _BLOCK = 1024  # elements of queries a program
@@ -22,6 +22,16 @@ def key_offset(
 ) -> tl.tensor:
     """Where a key starts in one layer. Its value is HEADS * PAGE * SIZE further on."""
     return ((page.to(tl.int64) * (2 * HEADS) + head) * PAGE + position % PAGE) * SIZE
+
+
+@triton.jit
+def _affine(
+    x: tl.tensor, gain: tl.tensor, shift: tl.tensor, column: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    x *= tl.load(gain + column, inside, 0.0)
+    if shift is not None:
+        x += tl.load(shift + column, inside, 0.0)
+    return x
 
 
 @triton.jit
@@ -51,9 +61,9 @@ def norm_rotate(
         cos, sin = tl.load(angles + pair, turned, 1.0), tl.load(angles + PAIRS + pair, turned, 0.0)
     if gain is not None:
         centre, scale = moments(x, inside, epsilon, SIZE, RMS)
-        x = affine((x - centre) * scale, gain, shift, channel, inside)
+        x = _affine((x - centre) * scale, gain, shift, channel, inside)
         if PAIRS > 0:
-            other = affine((other - centre) * scale, gain, shift, partner, turned)
+            other = _affine((other - centre) * scale, gain, shift, partner, turned)
     if PAIRS > 0:
         x = x * cos + other * tl.where(leads, -sin, sin)
     return x

@@ -18,6 +18,7 @@ from gpt3dist.ops.triton.norm import AddNorm, add_norm
 
 # Float matmuls of up to this many rows use our kernel. tools/gpu_check.py times it against cuBLAS.
 SMALL_BATCH_ROWS = 16
+_STAGED_BYTES = 88 * 1024  # of tiles in flight; a program has 99 KiB on any GPU since Ampere
 
 
 class MatmulTiling(NamedTuple):
@@ -26,8 +27,8 @@ class MatmulTiling(NamedTuple):
     depth: int  # inputs in one step of the loop
     stages: int
     splits: int  # programs that share a tile's inputs (split-K)
-    warps: int = 4
-    prefetched: int = 0  # cache lines of each weight row that L2 is asked for before the input
+    warps: int
+    prefetched: int = 4  # cache lines of each weight row that L2 is asked for before the input
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -161,15 +162,18 @@ def matmul_tiling(
     rows: int, outputs: int, depth: int, item_size: int, group_size: int, gpu: Gpu
 ) -> MatmulTiling:
     """`group_size` is that of int8 weights, and 0 for floats."""
-    block_rows = min(64, max(16, triton.next_power_of_2(rows)))
     step = group_size or (32 if item_size == 4 else 128)
-    tiles = triton.cdiv(rows, block_rows) * triton.cdiv(outputs, 64)
-    splits = max(1, min(8, 2 * gpu.multiprocessors // tiles, depth // (4 * step)))
-    splits = 1 << splits.bit_length() - 1
-    stage_bytes = (block_rows + 64) * max(32, triton.next_power_of_2(step)) * item_size
-    return MatmulTiling(
-        block_rows, 64, step, max(1, min(4, 96 * 1024 // stage_bytes)), splits, 4, 4
-    )
+    if 0 < group_size <= 128 and rows // 128 * (outputs // 128) >= gpu.multiprocessors // 2:
+        # An int8 prompt is bound by arithmetic, and large tiles load each operand half as often.
+        block_rows, columns, splits = 128, 128, 1
+    else:  # bound by memory: split-K gives each multiprocessor up to two programs that load
+        block_rows, columns = min(64, max(16, triton.next_power_of_2(rows))), 64
+        tiles = triton.cdiv(rows, block_rows) * triton.cdiv(outputs, columns)
+        most = max(1, min(8, 2 * gpu.multiprocessors // tiles, depth // (4 * step)))
+        splits = 1 << most.bit_length() - 1  # a power of two divides common depths evenly
+    stage_bytes = (block_rows + columns) * max(32, triton.next_power_of_2(step)) * item_size
+    stages = max(1, min(4, _STAGED_BYTES // stage_bytes))
+    return MatmulTiling(block_rows, columns, step, stages, splits, warps=columns // 16)
 
 
 def kernel_matmul(

@@ -15,7 +15,7 @@ from gpt3dist.ops.reference.int8 import Int8Matrix
 from gpt3dist.ops.triton.activation import epilogue
 from gpt3dist.ops.triton.gpu import Gpu
 from gpt3dist.ops.triton.int8 import quantize_groups
-from gpt3dist.ops.triton.language import CACHE_LINE, prefetch, runtime_range, wait_for_inputs
+from gpt3dist.ops.triton.language import CACHE_LINE, prefetch, runtime_range
 from gpt3dist.ops.triton.norm import AddNorm, add_and_normalize, norm_arguments
 
 _MOST_DEPTH = 16384  # a longer input and two tiles would not fit in registers
@@ -76,7 +76,6 @@ def matvec_kernel(
         later, exists = _weight_rows(first + ahead * programs, WIDTH, GATED, BLOCK_ROWS)
         prefetch(weight + later.to(tl.int64) * STRIDE + line, exists & (line < STRIDE))
 
-    wait_for_inputs()
     x = add_and_normalize(
         *(update, update_bias, residual, total, gain, shift, epsilon, RMS, DEPTH),
         *(0, lane, True, first == 0),

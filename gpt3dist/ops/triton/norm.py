@@ -36,16 +36,6 @@ def moments(
 
 
 @triton.jit
-def affine(
-    x: tl.tensor, gain: tl.tensor, shift: tl.tensor, column: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    x *= tl.load(gain + column, inside, 0.0)
-    if shift is not None:
-        x += tl.load(shift + column, inside, 0.0)
-    return x
-
-
-@triton.jit
 def add_and_normalize(
     update: tl.tensor,
     bias: tl.tensor,
@@ -61,18 +51,23 @@ def add_and_normalize(
     live: tl.tensor,  # the rows that exist
     stores: tl.tensor,  # whether this program fills `total`
 ) -> tl.tensor:
-    """fp32 [rows, columns]. Any pointer but `update` may be None."""
+    """Waits for the kernel's inputs, and gives fp32 [rows, columns]. Only `update` is required."""
     inside = column < WIDTH
     at, live = row * WIDTH + column, live & inside
+    # The weights come from DRAM, so they are loaded while the kernel before still runs.
+    biases = 0.0 if bias is None else tl.load(bias + column, inside, 0.0)
+    gains = 1.0 if gain is None else tl.load(gain + column, inside, 0.0)
+    shifts = 0.0 if shift is None else tl.load(shift + column, inside, 0.0)
+    wait_for_inputs()
     x = tl.load(update + at, live, 0.0).to(tl.float32)
     if bias is not None:
-        x += tl.load(bias + column, inside, 0.0)
+        x += biases
     if residual is not None:
         x += tl.load(residual + at, live, 0.0).to(tl.float32)
     result = x
     if gain is not None:
         centre, scale = moments(x, inside, epsilon, WIDTH, RMS)
-        result = affine((x - centre) * scale, gain, shift, column, inside)
+        result = (x - centre) * scale * gains + shifts
     if total is not None:
         tl.store(total + at, x, live & stores)
     return result
@@ -96,7 +91,6 @@ def add_norm_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.arange(0, BLOCK_WIDTH)[None, :]
-    wait_for_inputs()
     x = add_and_normalize(
         *(update, bias, residual, total, gain, shift, epsilon, RMS, WIDTH),
         *(row, column, row < rows, True),

@@ -70,7 +70,7 @@ def find_survivors(fields: Tensor, spans: np.ndarray, survivors: Sequence[Surviv
         listed, words = listed + len(end_ids) + pages.size, words + slots * (1 + pages.shape[1])
     inputs = upload((np.array(groups), np.concatenate([*lists, [0]])), fields.device)  # never empty
     out = torch.zeros(words, dtype=torch.int32, device=fields.device)
-    survivors_kernel[(len(survivors),)](fields[0], fields[1], *inputs, out, _BLOCK)
+    survivors_kernel[(len(survivors),)](fields[0], fields[1], *inputs, out, _BLOCK, num_warps=8)
     return out
 
 

@@ -29,7 +29,7 @@ from gpt3dist.ops.triton.summary import (
 
 _NONE_LEFT, _NOT_FINITE = tl.constexpr(NONE_LEFT), tl.constexpr(NOT_FINITE)
 _CHUNK = 2048  # ids of one program in the first round, which spreads over the GPU
-_BLOCK = 8192  # ids that the one program of later rounds holds at a time
+_BLOCK = 4096  # ids that the one program of later rounds holds at a time
 
 
 @triton.jit
@@ -198,6 +198,6 @@ def sample(
     sample_kernel[(count,)](
         *(*summary_arguments(summary), *shared, values.stride(0), out),
         *(parts, triton.next_power_of_2(parts), block),
-        num_warps=max(1, block // 512),
+        num_warps=max(1, block // 256),
     )
     return out

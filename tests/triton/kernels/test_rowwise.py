@@ -102,18 +102,21 @@ def test_one_row_is_normed_inside_its_matmul(rms):
         (1, 24, None, False),
         (3, 0, "swiglu", False),
         (70, 24, None, False),
+        (260, 0, "swiglu", False),
         (5, 80, "gelu_tanh", True),
     ],
 )
 def test_int8_linear(rows, chunk, activation, stored):
     x = torch.randn(rows, 150)
     x[:, 3] *= 30
-    weights = [Weight("float", torch.randn(11, 150)) for _ in range(2)]
+    weights = [Weight("float", torch.randn(70, 150)) for _ in range(2)]
     if stored:
         weights = [
-            Weight("int8", torch.randint(-127, 128, (22, 150), dtype=torch.int8), torch.rand(22, 1))
+            Weight(
+                "int8", torch.randint(-127, 128, (140, 150), dtype=torch.int8), torch.rand(140, 1)
+            )
         ]
-    assert_close(*linear_pair(BF16, "int8", x, weights, torch.randn(22), activation, chunk))
+    assert_close(*linear_pair(BF16, "int8", x, weights, torch.randn(140), activation, chunk))
 
 
 def test_quantize_rounds_as_the_twin_does():

@@ -11,6 +11,7 @@ from gpt3dist import checkpoint as checkpoints
 from gpt3dist.arguments import StrPath, dtype_name, integer
 from gpt3dist.errors import Argument, ArgumentError, EngineError, NoRoomError, add_context
 from gpt3dist.generation import streams
+from gpt3dist.generation.capacity import Capacity
 from gpt3dist.generation.loop import Stats
 from gpt3dist.generation.options import (
     DEFAULT_NEW_TOKENS,
@@ -21,12 +22,11 @@ from gpt3dist.generation.options import (
 from gpt3dist.generation.prompts import Prompt, as_prompt, as_prompts, encode_prompt
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generation.request import Request
-from gpt3dist.generation.runner import Capacity
 from gpt3dist.generation.sampling_params import SamplingParams
 from gpt3dist.generation.scheduler import check_fits
 from gpt3dist.runtime.engine import Engine, start_engine
+from gpt3dist.runtime.failures import CLOSED
 from gpt3dist.runtime.settings import Settings, parse_kv_memory
-from gpt3dist.runtime.watch import CLOSED
 from gpt3dist.text import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class Generator:
     `threads` is for each rank. `kv_memory` is a size such as "2GiB" or a fraction of the free
     memory. `speculate` changes speed only. The options of the methods are those of `Options`.
     """
+
+    _replicas = 1  # copies of the model in a torchrun launch; only a job has more
 
     def __init__(
         self,
@@ -76,7 +78,8 @@ class Generator:
             backend=backend,
             threads=threads,
         )
-        self._adopt(start_engine(settings.located(model, tokenizer, lora, revision), speculating))
+        settings = settings.located(model, tokenizer, lora, revision)
+        self._adopt(start_engine(settings, speculating, self._replicas))
 
     @classmethod
     def from_megatron(
@@ -97,8 +100,8 @@ class Generator:
         The ranks of one model all make the same calls in the same order, and all get the results.
         Rows from `vocab_size` on are padding; it defaults to the tokenizer's size.
         """
-        from gpt3dist.runtime.hosted.engine import HostedEngine, Hosting
-        from gpt3dist.runtime.hosted.live_model import LiveModel
+        from gpt3dist.runtime.colocated import ColocatedEngine, Colocation
+        from gpt3dist.runtime.live_model import LiveModel
 
         settings = _settings(dtype, kv_memory, quantize=quantize, backend=backend, threads=threads)
         if vocab_size is not None:
@@ -106,8 +109,8 @@ class Generator:
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             tokenizer = load_tokenizer(checkpoints.resolve_tokenizer(tokenizer))
         speculating, self = _speculating(speculate), cls.__new__(cls)
-        hosting = Hosting(LiveModel(model), settings, speculating, tokenizer, vocab_size)
-        self._adopt(HostedEngine(hosting))
+        colocation = Colocation(LiveModel(model), settings, speculating, tokenizer, vocab_size)
+        self._adopt(ColocatedEngine(colocation))
         return self
 
     def update_weights(self) -> None:
@@ -115,13 +118,13 @@ class Generator:
 
         Every rank calls this. The engine is made anew, so no prefix, draft or graph outlives it.
         """
-        from gpt3dist.runtime.hosted.engine import HostedEngine
+        from gpt3dist.runtime.colocated import ColocatedEngine
 
-        if not isinstance(self._engine, HostedEngine):
+        if not isinstance(self._engine, ColocatedEngine):
             raise ValueError("update_weights needs a Generator made by Generator.from_megatron")
         if not self._close.alive:
             raise EngineError(CLOSED)
-        engine = HostedEngine(self._engine.hosting, replaces=self._engine)
+        engine = ColocatedEngine(self._engine.colocation, replaces=self._engine)
         self._close.detach()
         self._adopt(engine)
 
@@ -203,7 +206,7 @@ class Generator:
     @property
     def capacity(self) -> Capacity:
         """The KV pages, and the sequences that make a full batch."""
-        return self._engine.member.capacity
+        return self._engine.executor.capacity
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -211,13 +214,13 @@ class Generator:
 
     @property
     def settings(self) -> Settings:
-        """The arguments, with every `auto` settled."""
-        return self._engine.member.settings
+        """The arguments, with every `auto` resolved."""
+        return self._engine.executor.settings
 
     @property
     def rank_pids(self) -> list[int]:
         """Process ids by rank, each on its own host."""
-        return list(self._engine.crew.pids)
+        return list(self._engine.executor.pids)
 
     @property
     def error(self) -> BaseException | None:

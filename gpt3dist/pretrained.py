@@ -20,7 +20,7 @@ from gpt3dist.ops.interface import Group
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.parallel.group import GroupLike, SingleRank, as_group
 from gpt3dist.parallel.mappings import exchange
-from gpt3dist.runtime.launcher import launched_ranks
+from gpt3dist.runtime.settings import launched_ranks
 from gpt3dist.text import Tokenizer
 
 

@@ -17,8 +17,8 @@ from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.weight import Weight
 from gpt3dist.parallel.group import DistributedGroup
+from gpt3dist.runtime.distributed import Channel
 from gpt3dist.runtime.host import memory_file, usable_cores
-from gpt3dist.runtime.wire import Wire
 
 SHAPES = (1, 768), (1, 4096), (8, 4096), (64, 4096), (512, 4096)  # rows and hidden size
 SUMS = 24  # in one step, as in a model of 12 layers
@@ -56,7 +56,7 @@ def microseconds(step: Callable[[], object], steps: int) -> float:
 def measure(rank: int, ranks: int, steps: int, memory: str, folder: str) -> None:
     torch.set_num_threads(1)
     shared = SharedGroup(os.open(memory, os.O_RDWR), rank, ranks, ranks <= usable_cores())
-    wire = Wire(dist.FileStore(f"{folder}/store", -1), rank, ranks, "127.0.0.1")
+    wire = Channel(dist.FileStore(f"{folder}/store", -1), rank, ranks, "127.0.0.1")
     for rows, width in SHAPES:
         count = max(3, steps // rows)
         ours = microseconds(shared_step(shared, rows, width), count)

@@ -12,7 +12,7 @@ from gpt3dist.ops.native.library import Engine, check, library
 from gpt3dist.ops.native.memory import allocate
 from gpt3dist.ops.native.weights import FORMATS
 from gpt3dist.runtime.host import free_memory, usable_cores
-from gpt3dist.runtime.placement import cards
+from gpt3dist.runtime.placement import gpus
 from gpt3dist.runtime.settings import Settings
 
 BUFFER_BYTES = 1 << 30  # far more than a cache holds
@@ -25,7 +25,7 @@ def measure_limits(settings: Settings) -> Limits:
     dtype, device = getattr(torch, settings.dtype), torch.device(settings.device)
     if device.type != "cpu":
         card = _torch_limits(dtype, device, BUFFER_BYTES, side=8192)
-        count = min(settings.ranks, len(cards(settings.device)))
+        count = min(settings.ranks, len(gpus(settings.device)))
         return Limits(count * card.bandwidth, count * card.peak)
     size = min(BUFFER_BYTES, free_memory() // 4) >> 20 << 20  # the native loop reads whole MiB
     threads = min(settings.ranks * (settings.threads or 1), usable_cores())

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from gpt3dist.cli.reporting import reported
-from gpt3dist.runtime.spawning import fill_standard_descriptors
+from gpt3dist.runtime.host import fill_standard_descriptors
 
 COMMANDS = ("generate", "batch", "serve", "inspect", "convert", "bench")
 

@@ -7,7 +7,7 @@ import click
 from gpt3dist import checkpoint
 from gpt3dist.cli.flags import model_argument, some_generator_flags
 from gpt3dist.cli.reporting import note
-from gpt3dist.runtime.launcher import launched_rank
+from gpt3dist.runtime.settings import launched_rank
 
 
 @click.command()

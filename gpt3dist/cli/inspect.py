@@ -8,8 +8,7 @@ import click
 
 from gpt3dist.cli.flags import model_argument, some_generator_flags
 from gpt3dist.cli.reporting import inert
-from gpt3dist.runtime.launcher import launched_rank
-from gpt3dist.runtime.settings import Settings, parse_kv_memory
+from gpt3dist.runtime.settings import Settings, launched_rank, parse_kv_memory
 
 
 def _size(ctx: click.Context, parameter: click.Parameter, text: str | None) -> int | None:

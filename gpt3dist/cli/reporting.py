@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import click
 
 from gpt3dist.errors import EngineError, NamedError
-from gpt3dist.runtime.launcher import launched_rank
+from gpt3dist.runtime.settings import launched_rank
 
 COULD_NOT_RUN = 2
 _USER_ERRORS = (ValueError, TypeError, EngineError, MemoryError, OSError)

@@ -14,7 +14,7 @@ from gpt3dist.cli.flags import flag, generator_flags
 from gpt3dist.cli.reporting import note_loading
 from gpt3dist.generation.options import OPTIONS
 from gpt3dist.generator import Generator
-from gpt3dist.runtime.launcher import launched_rank
+from gpt3dist.runtime.settings import launched_rank
 
 
 def _limit_flags(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.ops.plan import PAGE_TOKENS
 from gpt3dist.runtime.host import free_memory
-from gpt3dist.runtime.placement import cards, make_backend, settle
+from gpt3dist.runtime.placement import gpus, make_backend, resolve_defaults
 from gpt3dist.runtime.settings import Settings
 from gpt3dist.runtime.sizing import shards, size_text, weight_bytes
 
@@ -27,7 +27,7 @@ def survey(settings: Settings, checkpoint: Checkpoint, memory: int | None) -> di
     sizer = (
         settings if settings.backend == "native" else dataclasses.replace(settings, backend="torch")
     )
-    ops = make_backend(dataclasses.replace(sizer, threads=1), torch.device("cpu"), spin=False)
+    ops = make_backend(dataclasses.replace(sizer, threads=1), "cpu", spin=False)
     ranks = [
         {
             "layers": len(shard.layers),
@@ -58,9 +58,11 @@ def survey(settings: Settings, checkpoint: Checkpoint, memory: int | None) -> di
 def _planned(settings: Settings, config: GPT3Config) -> Settings:
     """A plan for GPUs can be made on a host that has none."""
     if not settings.device.startswith("cuda") or settings.backend == "native":
-        return settle(settings, config, 1)
+        return resolve_defaults(settings, config, 1)
     backend = "triton" if settings.backend == "auto" else settings.backend
-    settled = settle(dataclasses.replace(settings, device="cpu", backend=backend), config, 1)
+    settled = resolve_defaults(
+        dataclasses.replace(settings, device="cpu", backend=backend), config, 1
+    )
     return dataclasses.replace(settled, device=settings.device)
 
 
@@ -70,7 +72,7 @@ def _room(settings: Settings, ranks: list[dict[str, int]], memory: int | None) -
     if memory is None and settings.device == "cpu":
         memory, places, where = free_memory(), [ranks], "free on this host for all ranks"
     elif memory is None:
-        if not (usable := cards(settings.device)):
+        if not (usable := gpus(settings.device)):
             raise ValueError("this host has no GPU; give a card's size, such as --memory 80GiB")
         memory, where = torch.cuda.get_device_properties(usable[0]).total_memory, "on each card"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from gpt3dist.errors import EngineError
-from gpt3dist.generation.runner import Capacity
+from gpt3dist.generation.capacity import Capacity
 from gpt3dist.generation.step import SamplerOutput, SchedulerOutput
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import (

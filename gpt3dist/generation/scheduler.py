@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from gpt3dist.errors import EngineError, NoRoomError
 from gpt3dist.generation.beams import BeamGroup
+from gpt3dist.generation.capacity import Capacity
 from gpt3dist.generation.executor import Executor
 from gpt3dist.generation.group import SequenceGroup, most_pages
 from gpt3dist.generation.kv_cache import KVCacheManager
 from gpt3dist.generation.request import Request
-from gpt3dist.generation.runner import Capacity
 from gpt3dist.generation.sampling import SampleGroup
 from gpt3dist.generation.scoring import ScoreGroup
 from gpt3dist.generation.step import SamplerOutput, SchedulerOutput

@@ -15,16 +15,14 @@ from typing import Any
 from gpt3dist.arguments import StrPath, integer
 from gpt3dist.generation.options import check_options
 from gpt3dist.generator import Generator
-from gpt3dist.jobs.dealing import Dealer
+from gpt3dist.jobs.dispatcher import Dispatcher
 from gpt3dist.jobs.identity import ModelIdentity, describe_task, ignored_settings, task_change
-from gpt3dist.jobs.launched import LaunchedReplica, join_launch, serve_rows
 from gpt3dist.jobs.output import START_AGAIN, Output, record_of
-from gpt3dist.jobs.processes import ProcessReplica, share_of
-from gpt3dist.jobs.replica import LocalReplica
+from gpt3dist.jobs.replicas import LaunchedGenerator, LocalReplica, RemoteReplica, serve_launched
 from gpt3dist.jobs.source import Source
 from gpt3dist.jobs.task import Answer, Task
-from gpt3dist.runtime.launcher import launched_rank, launched_ranks
-from gpt3dist.runtime.settings import MAX_RANKS, Settings
+from gpt3dist.runtime.replicas import ReplicaProcess, launched_link, share_of
+from gpt3dist.runtime.settings import MAX_RANKS, Settings, launched_rank, launched_ranks
 
 _WRITE_SECONDS = 0.5  # each write costs an fsync
 _ENGINE_ARGUMENTS = [*inspect.signature(Generator).parameters][1:]
@@ -66,7 +64,7 @@ def run_job(
     with ExitStack() as stack:
         generator = model if isinstance(model, Generator) else None
         if not generator and launched_rank():  # it touches no file
-            serve_rows(engine, dp)
+            serve_launched(engine, dp)
         source = Source(Path(input).expanduser(), format)
         task = Task(source.format, options, score, source.has_numeric_ids)
         job = describe_task(source, task)
@@ -74,25 +72,25 @@ def run_job(
         _refuse(out, out.saved and task_change(out.saved, job))
         task = replace(task, ignored_settings=ignored_settings(out.saved))
 
-        dealer = Dealer()
+        dispatcher, links, files_version = Dispatcher(), [], None
         if not generator and launched_ranks() > 1:
-            generator, hub = join_launch(engine, dp)
-            stack.enter_context(generator)
-            for index in range(1, dp):
-                rank = index * generator.settings.ranks
-                dealer.replicas[index] = LaunchedReplica(hub, rank, task, dealer.inbox(index))
-        for index in range(1, dp if not generator and out.rows < source.count else 1):
-            replica = ProcessReplica(engine, index, dp, task, dealer.inbox(index))
-            dealer.replicas[index] = stack.enter_context(closing(replica))
-        generator = generator or stack.enter_context(Generator(**share_of(engine, 0, dp)))
-        for other in dealer.replicas.values():
-            if isinstance(other, ProcessReplica):
-                other.require_version(generator.checkpoint.files.version)
+            generator = launched = stack.enter_context(LaunchedGenerator(dp, **engine))
+            ranks = launched.settings.ranks
+            links = [launched_link(launched.control, index * ranks) for index in range(1, dp)]
+        elif not generator:
+            for index in range(1, dp if out.rows < source.count else 1):  # all load side by side
+                process = ReplicaProcess(RemoteReplica.__module__, index, (engine, index, dp))
+                links.append(stack.enter_context(closing(process)).link)
+            generator = stack.enter_context(Generator(**share_of(engine, 0, dp)))
+            files_version = generator.checkpoint.files.version
+        for index, link in enumerate(links, 1):
+            deliver = dispatcher.inbox(index)
+            dispatcher.replicas[index] = RemoteReplica(link, task, deliver, files_version)
         task.check(generator)
         identity = stack.enter_context(closing(ModelIdentity(generator, out.files)))
         _refuse(out, out.saved and identity.change(out.saved))
-        local = LocalReplica(generator, task, dealer.inbox(0))
-        dealer.replicas[0] = stack.enter_context(closing(local))
+        local = LocalReplica(generator, task, dispatcher.inbox(0))
+        dispatcher.replicas[0] = stack.enter_context(closing(local))
 
         if out.saved:
             out.resume()
@@ -103,7 +101,7 @@ def run_job(
                 )
         writer = _Writer(out, source, job, None if out.saved else identity.describe())
         rows = itertools.islice(source.rows(), out.rows, None)
-        runs = dealer.answers(rows, generator.capacity.batch, _WRITE_SECONDS)
+        runs = dispatcher.answers(rows, generator.capacity.batch, _WRITE_SECONDS)
         return writer.run(runs, stack.enter_context(_bar(progress, out.rows, source.count)))
 
 

@@ -1,9 +1,7 @@
 """Everything that a Generator starts, and the order in which it is stopped."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gpt3dist import checkpoint as checkpoints
@@ -11,34 +9,42 @@ from gpt3dist.errors import EngineError
 from gpt3dist.generation.loop import Loop
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.sampling_params import ModelFacts
-from gpt3dist.runtime.crew import Crew
-from gpt3dist.runtime.launcher import launched_ranks
-from gpt3dist.runtime.local.followers import Followers
-from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.watch import CLOSED, on_engine_thread, start_thread
+from gpt3dist.runtime.executor import InProcessExecutor
+from gpt3dist.runtime.failures import CLOSED, on_engine_thread, start_thread
+from gpt3dist.runtime.settings import Settings, launched_ranks
 
 if TYPE_CHECKING:
     from gpt3dist.checkpoint import Checkpoint
-    from gpt3dist.runtime.hosted.mirror import Mirror
+    from gpt3dist.runtime.colocated import FrontEnd
 
 
 class Engine:
-    loop: "Loop | Mirror"
+    """A loaded Executor, and the generation loop that feeds it."""
+
+    loop: "Loop | FrontEnd"
 
     def __init__(
-        self, settings: Settings, speculate: bool, crew: Crew, opener: Callable[[], "Checkpoint"]
+        self,
+        settings: Settings,
+        speculate: bool,
+        executor: InProcessExecutor,
+        open_checkpoint: Callable[[], "Checkpoint"],
     ) -> None:
-        self.crew, self.speculate = crew, speculate
-        self._owner, self._closed = os.getpid(), False
-        with _closing_on_failure(crew):
-            from gpt3dist.runtime.member import Member
-
-            self.checkpoint = opener()
-            crew.compare_checkpoints(settings, self.checkpoint)
-            self.member = Member(settings, self.checkpoint, crew)
-            self.checkpoint.files.check()
-            self.facts = _facts(self.checkpoint)
-            self.loop = self._start_loop()
+        self.executor, self._owner, self._closed = executor, os.getpid(), False
+        try:
+            try:
+                self.checkpoint = open_checkpoint()
+                executor.load(settings, self.checkpoint)
+                self.facts = _facts(self.checkpoint)
+                self.loop = self._start_loop(speculate)
+            except Exception as error:
+                if (cause := executor.root_cause(error)) is error:
+                    raise
+                raise cause from None
+        except BaseException:
+            executor.stop()
+            executor.close()
+            raise
 
     def submit(self, requests: list[Request]) -> None:
         if os.getpid() != self._owner:  # a fork has none of our threads, and would wait for ever
@@ -59,52 +65,36 @@ class Engine:
         else:
             self._shut_down()
 
-    def _start_loop(self) -> "Loop | Mirror":
-        from gpt3dist.runtime.leader import Leader
-
-        loop = Loop(Leader(self.member, self.crew), self.speculate, self.member.adopt_thread)
-        self.crew.watch.on_error(loop.stop)
+    def _start_loop(self, speculate: bool) -> "Loop | FrontEnd":
+        loop = Loop(self.executor, speculate, self.executor.worker.adopt_thread)
+        self.executor.failures.on_error(loop.stop)
         return loop
 
     def _shut_down(self) -> None:
-        self.crew.stop()
+        self.executor.stop()
         self.loop.join()
-        self.member.close()
-        self.crew.close()
+        self.executor.worker.close()
+        self.executor.close()
 
 
-def start_engine(settings: Settings, speculate: bool) -> Engine:
-    """Under torchrun this returns on a model's first rank only; the others serve, then exit."""
-    opener = partial(_open, settings)
-    crew = Crew()
+def start_engine(settings: Settings, speculate: bool, replicas: int = 1) -> Engine:
+    """Under torchrun, which holds `replicas` models, this returns only on each one's rank 0."""
+
+    def open_checkpoint() -> "Checkpoint":
+        return checkpoints.open_checkpoint(
+            settings.model, tokenizer=settings.tokenizer, lora=settings.lora
+        )
+
+    executor = InProcessExecutor()
     if launched_ranks() > 1:
-        from gpt3dist.runtime.cluster.torchrun import lead_or_serve
+        from gpt3dist.runtime.torchrun import join_launch
 
-        crew = lead_or_serve(settings, opener)
+        executor = join_launch(settings, replicas, open_checkpoint)
     elif settings.ranks > 1:
-        crew = Followers(settings)  # before torch is imported here, so both imports run at once
-    return Engine(settings, speculate, crew, opener)
+        from gpt3dist.runtime.multiprocess import MultiProcessExecutor
 
-
-def _open(settings: Settings) -> "Checkpoint":
-    return checkpoints.open_checkpoint(
-        settings.model, tokenizer=settings.tokenizer, lora=settings.lora
-    )
-
-
-@contextlib.contextmanager
-def _closing_on_failure(crew: Crew) -> Iterator[None]:
-    try:
-        try:
-            yield
-        except Exception as symptom:
-            if (cause := crew.blame(symptom)) is symptom:
-                raise
-            raise cause from None
-    except BaseException:
-        crew.stop()
-        crew.close()
-        raise
+        executor = MultiProcessExecutor(settings)
+    return Engine(settings, speculate, executor, open_checkpoint)
 
 
 def _facts(checkpoint: "Checkpoint") -> ModelFacts:

@@ -1,13 +1,23 @@
-"""The cores and memory that this process may really use, containers included."""
+"""This host's usable cores and memory, container limits included, and starting processes."""
 
 import ctypes
+import json
 import math
 import os
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_NODES = Path("/sys/devices/system/node")
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+_START = (
+    "import importlib, json, sys; sys.path[:] = json.loads(sys.argv[2]); "
+    "importlib.import_module(sys.argv[1]).main(**json.loads(sys.argv[3]))"
+)
 
 
 def usable_cores() -> int:
@@ -66,3 +76,51 @@ def memory_file() -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def numa_nodes(allowed: set[int], folder: Path = _NODES) -> list[set[int]]:
+    """The `allowed` CPUs of each NUMA node that has any."""
+    nodes = sorted(folder.glob("node[0-9]*"), key=lambda node: int(node.name[4:]))
+    held = ({int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} & allowed for node in nodes)
+    return [cpus for cpus in held if cpus]
+
+
+@contextmanager
+def pinned(cpus: set[int] | None) -> Iterator[None]:
+    """Pins this thread for a while. Threads that it starts meanwhile stay pinned."""
+    if cpus is None:
+        yield
+        return
+    if torch := imported_torch():
+        torch.ones(1 << 20).sum()  # start torch's threads unpinned, since they are the caller's
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def imported_torch() -> Any:
+    """torch if this process uses it, and else None: importing it takes over a second."""
+    return __import__("torch") if "torch" in sys.modules else None
+
+
+def fill_standard_descriptors() -> None:
+    """Call before making descriptors for `spawn`: in a daemon they could be numbered 0 to 2."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def spawn(module: str, descriptors: Sequence[int], **arguments: Any) -> subprocess.Popen[bytes]:
+    """Runs the module's `main` in a session of its own, so that Ctrl-C reaches the caller alone."""
+    path = [*map(str, sys.path)]
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _START, module, json.dumps(path), json.dumps(arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        start_new_session=True,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's idle threads would spin
+    )

@@ -23,10 +23,9 @@ from typing import Any, NamedTuple
 import torch
 
 from gpt3dist.model.layout import Shard
-from gpt3dist.runtime.host import memory_file
+from gpt3dist.runtime.host import fill_standard_descriptors, memory_file, spawn
 from gpt3dist.runtime.placement import make_backend
 from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.spawning import fill_standard_descriptors, spawn
 
 log = logging.getLogger("gpt3dist")
 
@@ -42,12 +41,12 @@ class Verdict(NamedTuple):
     repeatable: bool  # unlike a lack of memory, time or a C compiler; only these are cached
 
 
-def triton_failure(settings: Settings, placed: Iterable[tuple[Shard, torch.device]]) -> str | None:
+def triton_failure(settings: Settings, placed: Iterable[tuple[Shard, str]]) -> str | None:
     """Why Triton must not run these shards on these devices, or None if it may.
 
     Each distinct pair of a GPU model and a shard shape is tested once.
     """
-    cases: dict[Path, tuple[Shard, torch.device]] = {}
+    cases: dict[Path, tuple[Shard, str]] = {}
     for shard, device in placed:
         try:
             make_backend(settings, device, spin=False)  # checks the installation, runs no kernel
@@ -82,11 +81,11 @@ def _few_layers(shard: Shard) -> Shard:
     return Shard(config, shard.tp, shard.rank)
 
 
-def _cache_file(settings: Settings, shard: Shard, device: torch.device) -> Path:
+def _cache_file(settings: Settings, shard: Shard, device: str) -> Path:
     """Named by a hash of everything that the verdict depends on."""
     widths = [len(shard.span(axis)) for axis in ("ffn", "vocabulary")]
     facts = (
-        _gpu_and_driver(device) if device.type == "cuda" else "interpreter",
+        _gpu_and_driver(device) if device != "cpu" else "interpreter",
         (sys.version, torch.__version__, importlib.import_module("triton").__version__),
         sorted(item for item in os.environ.items() if _COMPILER_VARIABLES.fullmatch(item[0])),
         (shard.config, shard.tp, shard.kv_of_head, widths, settings.dtype, settings.quantize),
@@ -99,7 +98,7 @@ def _cache_file(settings: Settings, shard: Shard, device: torch.device) -> Path:
     return home / "gpt3dist" / "self-test" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _gpu_and_driver(device: torch.device) -> tuple[Any, ...]:
+def _gpu_and_driver(device: str) -> tuple[Any, ...]:
     gpu = torch.cuda.get_device_properties(device)  # this loads the driver
     # torch does not report the driver's version, but its library is named libcuda.so.VERSION.
     driver = set(re.findall(r"libcuda\.so\S*", Path("/proc/self/maps").read_text()))
@@ -120,9 +119,9 @@ def _write(file: Path, verdict: Verdict) -> None:
         file.write_text(json.dumps({"failure": verdict.failure}))
 
 
-def _run_in_child(settings: Settings, shard: Shard, device: torch.device) -> Verdict:
+def _run_in_child(settings: Settings, shard: Shard, device: str) -> Verdict:
     log.warning("testing the Triton kernels on %s for this model; a pass is remembered", device)
-    if device.type == "cuda":
+    if device != "cpu":
         torch.cuda.empty_cache()  # the child needs what an earlier Generator or training has freed
     fill_standard_descriptors()
     with open(memory_file(), "r+b", 0) as case, open(memory_file(), "r+b", 0) as report:

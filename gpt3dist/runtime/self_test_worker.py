@@ -17,18 +17,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt3dist.generation.runner import Capacity
+from gpt3dist.generation.capacity import Capacity
 from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.ops.interface import Backend
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan, pages_for, placeholder
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.selection import TorchLogits
 from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata, Survivors
-from gpt3dist.runtime.links import Links
 from gpt3dist.runtime.placement import make_backend
-from gpt3dist.runtime.rank import Rank
+from gpt3dist.runtime.process_groups import ProcessGroups
 from gpt3dist.runtime.self_test import LONGEST_PROMPT, Verdict
 from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.worker import ModelRunner
 
 # The root-mean-square error that a row of logits may have, relative to its own size. Each is at
 # least six times the rounding error seen at the widths of Qwen3-1.7B and GPT-3 350M. No single
@@ -55,8 +55,10 @@ def main(case: int, report: int, seconds: int) -> NoReturn:
     os._exit(0)  # freeing graphs and a faulted context could hang
 
 
-def judge(settings: Settings, shard: Shard, device: torch.device) -> Verdict:
+def judge(settings: Settings, shard: Shard, device: str) -> Verdict:
     try:
+        if device != "cpu":
+            torch.cuda.set_device(device)
         Comparison(make_backend(settings, device, spin=False), shard).run()
     except Mismatch as mismatch:
         return Verdict(str(mismatch), repeatable=True)
@@ -94,9 +96,9 @@ class Comparison:
         self._beams = _GPU_BEAMS if ops.device.type == "cuda" else _INTERPRETER_BEAMS
         capacity = Capacity(pages=160, page_bytes=0, batch=64, prefill=512)
         self._free_pages = self._random.permutation(capacity.pages).tolist()
-        tensors, links = _random_tensors(shard, ops), Links(LoneRank(shard, ops.device))
+        tensors, groups = _random_tensors(shard, ops), ProcessGroups(LoneRank(shard, ops.device))
         self._tested, self._twin = (
-            Rank(shard, tensors, backend, links, capacity)
+            ModelRunner(shard, tensors, backend, groups, capacity)
             for backend in (ops, TorchBackend(ops.dtype, ops.quantize, ops.device))
         )
         self._on_device = np.zeros(0, np.int32)  # what the last selection left on the device
@@ -148,8 +150,8 @@ class Comparison:
         message = Plan.build(tokens, positions, tables, outputs, pages, copies).data
         resolved = message.copy()  # the twin has no placeholders
         resolved[message < 0] = self._on_device[~message[message < 0]]
-        logits: Any = self._tested.obey(message)
-        twin: Any = self._twin.obey(resolved)
+        logits: Any = self._tested.execute(message)
+        twin: Any = self._twin.execute(resolved)
         expected = twin.values.cpu()
         errors = (logits.values.cpu() - expected) / expected.square().mean(1, True).sqrt()
         error = torch.maximum(errors.square().mean(1).sqrt(), errors.abs().amax(1) / _OUTLIER).max()

@@ -1,10 +1,12 @@
-"""How an engine is to be run, checked before anything starts. Nothing here imports torch."""
+"""How an engine is to be run: its arguments, and what the environment says."""
 
+import contextlib
 import dataclasses
 import numbers
+import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpt3dist.arguments import DTYPES, QUANTIZATIONS, integer, one_of
 from gpt3dist.checkpoint import resolve, resolve_adapter, resolve_tokenizer
@@ -13,7 +15,10 @@ from gpt3dist.errors import Argument, ArgumentError
 MAX_RANKS = 1024
 CPU_KV_SHARE, GPU_KV_SHARE = 0.5, 0.9  # the default `kv_memory`
 BACKENDS = ("auto", "native", "triton", "torch")
+TIMEOUT_VARIABLE = "GPT3DIST_TIMEOUT"
 
+_DEFAULT_TIMEOUT = 30  # seconds
+_LAUNCHER_VARIABLES = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"  # as torchrun sets them
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(i?))?(B?)", re.IGNORECASE | re.ASCII)
 
 
@@ -60,6 +65,17 @@ class Settings:
         )
 
 
+class RankInfo(NamedTuple):
+    """A rank and those that share its host. With several replicas there, ranks repeat."""
+
+    host_ranks: tuple[int, ...]  # within their model, this one included
+    local_rank: int  # this one's index in `host_ranks`
+
+    @property
+    def rank(self) -> int:
+        return self.host_ranks[self.local_rank]
+
+
 def parse_kv_memory(value: Any) -> int | float | None:
     """An int of bytes, or a float that is a fraction."""
     if value is None:
@@ -79,3 +95,21 @@ def parse_kv_memory(value: Any) -> int | float | None:
             f' must be a size such as "2GiB" or a fraction such as 0.5, not {value!r}',
         )
     return amount if isinstance(amount, float) and amount <= 1 else int(float(amount))
+
+
+def timeout_seconds() -> float:
+    """How long a rank or replica may be silent before it is given up."""
+    text = os.environ.get(TIMEOUT_VARIABLE) or str(_DEFAULT_TIMEOUT)
+    with contextlib.suppress(ValueError):
+        if 1 <= (seconds := float(text)) <= 86400:
+            return seconds
+    raise ValueError(f"{TIMEOUT_VARIABLE} must be from 1 to 86400 seconds, not {text!r}")
+
+
+def launched_ranks() -> int:
+    """The world size under torchrun, and 1 without a launcher."""
+    return int(os.environ["WORLD_SIZE"]) if all(map(os.environ.get, _LAUNCHER_VARIABLES)) else 1
+
+
+def launched_rank() -> int:
+    return int(os.environ["RANK"]) if launched_ranks() > 1 else 0

@@ -6,7 +6,7 @@ import math
 import torch
 
 from gpt3dist.errors import Argument, ArgumentError, ArgumentMemoryError
-from gpt3dist.generation.runner import Capacity
+from gpt3dist.generation.capacity import Capacity
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import Shard, canonical_tensors
@@ -15,10 +15,10 @@ from gpt3dist.ops.native import weights as native
 from gpt3dist.ops.plan import PAGE_TOKENS
 from gpt3dist.ops.reference import int8
 from gpt3dist.runtime.host import free_memory
-from gpt3dist.runtime.placement import cards
-from gpt3dist.runtime.settings import CPU_KV_SHARE, GPU_KV_SHARE, MAX_RANKS, Settings
+from gpt3dist.runtime.placement import device_of, gpus, shard_of
+from gpt3dist.runtime.settings import CPU_KV_SHARE, GPU_KV_SHARE, MAX_RANKS, RankInfo, Settings
 
-_MOST_PAGES = 1 << 22
+_MOST_PAGES = 1 << 22  # 67 million tokens; a tiny model would otherwise get billions
 _GPU_WORKSPACE = 3 << 30  # activations, logits, graphs and library buffers of one rank
 
 
@@ -32,7 +32,7 @@ def shards(settings: Settings, config: GPT3Config) -> list[Shard]:
 
 
 def weight_bytes(settings: Settings, shard: Shard) -> int:
-    """For settled settings."""
+    """Bytes of this shard's weights; `auto` values must be resolved."""
     total, floats = 0.0, getattr(torch, settings.dtype).itemsize
     is_native, tied = settings.backend == "native", shard.config.tied_head
     run = native.INT8_RUN if is_native else int8.INT8_RUN
@@ -51,17 +51,24 @@ def weight_bytes(settings: Settings, shard: Shard) -> int:
     return int(total)
 
 
-def plan_capacity(
-    settings: Settings, config: GPT3Config, ops: Backend, local: list[Shard]
-) -> Capacity:
-    """Size the KV memory from what is free now, before any of the `local` shards is loaded."""
+def plan_capacity(settings: Settings, config: GPT3Config, ops: Backend, info: RankInfo) -> Capacity:
+    """Size the KV cache from what is free now, before this host's ranks load their shards."""
     if settings.device == "cpu":
-        free, sharing, place, share = free_memory(), local, "this host", CPU_KV_SHARE
-    else:  # the first card has the most ranks and the largest shards
+        free, ranks, place, share = free_memory(), info.host_ranks, "this host", CPU_KV_SHARE
+    else:
+        import torch
+
         torch.cuda.empty_cache()  # an earlier Generator's memory
-        free = torch.cuda.mem_get_info(ops.device)[0]
-        sharing, place, share = local[:: len(cards(settings.device))], "a card", GPU_KV_SHARE
-        free -= min(free // 2, len(sharing) * _GPU_WORKSPACE)
+        free = torch.cuda.mem_get_info(device_of(settings, info.local_rank))[0]
+        # The ranks on this rank's GPU. The first GPU has the most, and the largest shards.
+        count = len(gpus(settings.device))
+        ranks, place, share = (
+            info.host_ranks[info.local_rank % count :: count],
+            "a GPU",
+            GPU_KV_SHARE,
+        )
+        free -= min(free // 2, len(ranks) * _GPU_WORKSPACE)
+    sharing = [shard_of(settings, config, rank) for rank in ranks]
     weights = sum(weight_bytes(settings, shard) for shard in sharing)
     if weights > free:
         raise MemoryError(
@@ -91,6 +98,6 @@ def _remedy(settings: Settings, config: GPT3Config, free: int) -> str:
         for tp in range(1, MAX_RANKS // settings.pp + 1):
             wider = dataclasses.replace(settings, tp=tp)
             if weight_bytes(wider, Shard(config, tp, 0, settings.pp, 0)) < 0.9 * free:
-                return f"the smallest tp that fits, with a card for each rank, is {tp}"
+                return f"the smallest tp that fits, with a GPU for each rank, is {tp}"
     smaller = "" if settings.quantize else "use --quantize int8, or "
     return f"{smaller}spread it over several hosts with torchrun"

@@ -10,7 +10,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from gpt3dist.checkpoint.megatron_args import args_from_core, config_from_args
 from gpt3dist.checkpoint.megatron_settings import is_classified
 from gpt3dist.errors import CheckpointError
-from gpt3dist.runtime.hosted.live_model import check_config
+from gpt3dist.runtime.live_model import check_config
 
 SHAPE = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
 OF_THE_MODEL = {"max_sequence_length": 16, "share_embeddings_and_output_weights": True}

@@ -14,11 +14,11 @@ from generation.support import idle, make_drafts_pay, preempt_at_random, survivo
 
 from gpt3dist import EngineError
 from gpt3dist.generation import beams
+from gpt3dist.generation.capacity import Capacity
 from gpt3dist.generation.executor import Executor, RopeSwitch, StepMemoryError
 from gpt3dist.generation.loop import Loop
 from gpt3dist.generation.options import make_options
 from gpt3dist.generation.request import Request
-from gpt3dist.generation.runner import Capacity
 from gpt3dist.generation.sampling_params import ModelFacts, SamplingParams
 from gpt3dist.generation.scheduler import check_fits
 from gpt3dist.generation.step import ints

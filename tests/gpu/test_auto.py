@@ -45,4 +45,4 @@ def test_auto_follows_the_self_test(monkeypatch, caplog, tiny, fault, backend):
 def test_the_kernels_pass_at_real_widths(preset, tp, dtype, quantize):
     settings = Settings(backend="triton", device="cuda", dtype=dtype, quantize=quantize, tp=tp)
     shard = Shard(dataclasses.replace(read_preset(preset).config, dtype=dtype), tp, tp - 1)
-    assert triton_failure(settings, [(shard, torch.device("cuda", 0))]) is None
+    assert triton_failure(settings, [(shard, "cuda:0")]) is None

@@ -15,11 +15,11 @@ SETUP = """
 import os, threading, time, torch, torch.distributed as dist
 from datetime import timedelta
 from gpt3dist.parallel.group import DistributedGroup
-from gpt3dist.runtime.nccl import NcclMonitor, nccl_group
-from gpt3dist.runtime.watch import Watch
+from gpt3dist.runtime.distributed import NcclMonitor, nccl_group
+from gpt3dist.runtime.failures import FailureMonitor
 
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # as torchrun sets it
-nccl = nccl_group(dist.HashStore(), 0, 1, torch.device("cuda", 0))
+nccl = nccl_group(dist.HashStore(), 0, 1, "cuda:0")
 group, x = DistributedGroup(nccl), torch.arange(12.0, device="cuda").view(3, 4)
 """
 
@@ -39,8 +39,8 @@ def step():
     group.all_reduce(y)
     return group.all_gather(y, [4], 1)
 
-watch = Watch()
-monitor = NcclMonitor([nccl], watch)
+failures = FailureMonitor()
+monitor = NcclMonitor([nccl], failures)
 torch.cuda.set_sync_debug_mode("error")
 eager = step()
 torch.cuda.set_sync_debug_mode("default")
@@ -52,7 +52,7 @@ x *= 2
 graph.replay()
 assert replayed.equal(x + 1)
 time.sleep(1.5)  # the monitor polls
-assert watch.error is None and any("nccl" in t.name for t in threading.enumerate())
+assert failures.error is None and any("nccl" in t.name for t in threading.enumerate())
 del graph
 monitor.close()
 assert not any("nccl" in t.name for t in threading.enumerate())
@@ -62,14 +62,14 @@ print("done")
 
 def test_a_timeout_becomes_an_error_and_the_process_lives():
     run("""
-watch = Watch()
-monitor = NcclMonitor([nccl], watch)
+failures = FailureMonitor()
+monitor = NcclMonitor([nccl], failures)
 nccl._set_default_timeout(timedelta(milliseconds=200))
 torch.cuda._sleep(4 * 10**9)  # cycles: two seconds or more
 group.all_reduce(x)
 torch.cuda.synchronize()
 time.sleep(1.5)
-assert "NCCL has failed" in str(watch.error), watch.error
+assert "NCCL has failed" in str(failures.error), failures.error
 monitor.close()
 print("done")
 """)
@@ -78,14 +78,14 @@ print("done")
 def test_an_engine_left_open_ends_with_the_interpreter():
     run("""
 from gpt3dist import Generator
-from gpt3dist.runtime import links, member
+from gpt3dist.runtime import process_groups, worker
 
 class Gathering(DistributedGroup):  # a lone rank would otherwise never call all_reduce
     def all_gather(self, tensor, sizes, dim):
         self.all_reduce(tensor)
         return super().all_gather(tensor, sizes, dim)
 
-member.Links = lambda: links.Links(Gathering(nccl), nccl_groups=[nccl])
+worker.ProcessGroups = lambda: process_groups.ProcessGroups(Gathering(nccl), nccl=[nccl])
 generator = Generator("random:tiny", backend="triton", kv_memory="64MiB")
 assert len(generator.generate(["a"], max_new_tokens=8, ignore_eos=True)[0].tokens) == 8
 print("done")

@@ -97,10 +97,10 @@ def main(**arguments):
 
 def plant_in_children(patch, fault):
     """Returns a list that grows by one for each child that the self-test starts."""
-    from gpt3dist.runtime import self_test, spawning
+    from gpt3dist.runtime import host, self_test
 
     def spawn(module, descriptors, **arguments):
-        children.append(spawning.spawn("runtime.planted_faults", descriptors, **arguments))
+        children.append(host.spawn("runtime.planted_faults", descriptors, **arguments))
         return children[-1]
 
     children = []
@@ -113,5 +113,5 @@ if __name__ == "__main__":
     verdicts, case = {}, (Settings(backend="triton", dtype="float32"), Shard(CONFIG))
     for fault in sys.argv[1:]:
         with planted(fault), mock.patch.object(self_test_worker, "LONGEST_PROMPT", 35):
-            verdicts[fault] = self_test_worker.judge(*case, torch.device("cpu"))
+            verdicts[fault] = self_test_worker.judge(*case, "cpu")
     print(json.dumps(verdicts))

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 import gpt3dist
 from gpt3dist import EngineError
 from gpt3dist.checkpoint import Checkpoint, open_checkpoint
-from gpt3dist.runtime.cluster import hub
-from gpt3dist.runtime.cluster.team import Team
+from gpt3dist.runtime import control_plane
+from gpt3dist.runtime.distributed import Channel
 from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.wire import Wire
+from gpt3dist.runtime.torchrun import TorchrunExecutor
 
 
 def on_each(items, action):
@@ -28,19 +28,21 @@ def three_hosts(monkeypatch):
     def start(timeout=30):
         monkeypatch.setenv("GPT3DIST_TIMEOUT", str(timeout))
         store = dist.HashStore()
-        started = on_each(range(3), lambda rank: Team(hub.Hub(store, rank, 3), 3))
-        teams.extend(future.result() for future in started)
-        return teams
+        started = on_each(
+            range(3), lambda rank: TorchrunExecutor(control_plane.ControlPlane(store, rank, 3), 3)
+        )
+        executors.extend(future.result() for future in started)
+        return executors
 
-    teams, names = [], itertools.count()
+    executors, names = [], itertools.count()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.delenv("MASTER_ADDR", raising=False)
-    monkeypatch.setattr(hub, "_host", lambda: f"host {next(names)}")
+    monkeypatch.setattr(control_plane, "_host", lambda: f"host {next(names)}")
     yield start
-    for team in teams:
-        team.stop()
-    for team in teams:
-        team.close()
+    for executor in executors:
+        executor.stop()
+    for executor in executors:
+        executor.close()
 
 
 @pytest.mark.parametrize("third", ["shared", "copied", "one weight differs"])
@@ -56,7 +58,10 @@ def test_hosts_must_have_the_same_weights(three_hosts, tmp_path, monkeypatch, th
         save_file(tensors, file, {"format": "pt"})
     checkpoints = [open_checkpoint(str(folder)) for folder in (first, first, other)]
     outcomes = on_each(
-        three_hosts(), lambda team: team.compare_checkpoints(Settings(), checkpoints[team.hub.rank])
+        three_hosts(),
+        lambda executor: executor.compare_checkpoints(
+            Settings(), checkpoints[executor.control.rank]
+        ),
     )
     for outcome in outcomes:
         if third == "one weight differs":
@@ -67,19 +72,19 @@ def test_hosts_must_have_the_same_weights(three_hosts, tmp_path, monkeypatch, th
 
 
 def test_a_cut_between_two_hosts_that_both_reach_rank_0(three_hosts, monkeypatch):
-    def lossy(wire, data, peer):
-        if {wire.group.rank(), peer} != {1, 2}:
-            send(wire, data, peer)
+    def lossy(channel, data, peer):
+        if {channel.group.rank(), peer} != {1, 2}:
+            send(channel, data, peer)
 
-    teams, send = three_hosts(timeout=1), Wire.send_bytes
-    monkeypatch.setattr(Wire, "send_bytes", lossy)
-    wait_until(lambda: all(team.watch.error for team in teams))
+    executors, send = three_hosts(timeout=1), Channel.send_bytes
+    monkeypatch.setattr(Channel, "send_bytes", lossy)
+    wait_until(lambda: all(executor.failures.error for executor in executors))
     with pytest.raises(EngineError, match=r"rank [12] has not answered for 1 s"):
-        raise teams[0].watch.error
+        raise executors[0].failures.error
 
 
 def test_a_rank_that_never_joins(monkeypatch):
     monkeypatch.setenv("GPT3DIST_TIMEOUT", "1")
-    monkeypatch.setattr(hub, "_JOIN_TIMEOUTS", 0.1)
+    monkeypatch.setattr(control_plane, "_JOIN_TIMEOUTS", 0.1)
     with pytest.raises(EngineError, match="not every rank has joined"):
-        hub.Hub(dist.HashStore(), 0, 2)
+        control_plane.ControlPlane(dist.HashStore(), 0, 2)

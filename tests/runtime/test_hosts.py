@@ -24,8 +24,8 @@ memory = "64MiB" if os.environ["GROUP_RANK"] == "0" else "32MiB"
 with Generator("random:tiny", device="cpu", tp=2, pp=2, kv_memory=memory) as generator:
     time.sleep({TIMEOUT + 1})
     found = workload(generator)
-    found["group"] = type(generator._engine.member.rank.model.group).__name__
-    found["bytes"] = generator.stats().pages * generator._engine.member.capacity.page_bytes
+    found["shares memory"] = "memfd:gpt3dist" in open("/proc/self/maps").read()
+    found["bytes"] = generator.stats().pages * generator.capacity.page_bytes
 try:
     Generator("random:tiny", tp=4)
 except ValueError as error:
@@ -80,7 +80,7 @@ def test_the_same_script_on_two_hosts(hosts, tiny, tmp_path):
     (output, _), (others_output, _) = torchrun_on(hosts, script)
     found = json.loads(output)
     assert others_output == ""
-    assert found.pop("group") == "SharedGroup"
+    assert found.pop("shares memory")
     assert 31 << 20 < found.pop("bytes") <= 32 << 20
     assert "one Generator" in found.pop("second")
     assert found == workload(tiny)

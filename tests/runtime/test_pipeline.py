@@ -1,11 +1,12 @@
 import dataclasses
+import itertools
 
 import pytest
 from runtime.launching import workload
 
 from gpt3dist import Generator
 from gpt3dist.checkpoint import export, open_checkpoint
-from gpt3dist.runtime.leader import Leader
+from gpt3dist.runtime.executor import InProcessExecutor
 
 
 @pytest.fixture(scope="module")
@@ -29,11 +30,12 @@ def test_stages_give_one_ranks_bits_with_every_stage_busy(
 ):
     with Generator(five_layers, device="cpu", quantize=quantize) as generator:
         expected = workload(generator)
-    forward, in_flight = Leader.forward, set()
-    monkeypatch.setattr(Leader, "forward", lambda x: in_flight.add(len(x._queue)) or forward(x))
+    send, forward, moves = InProcessExecutor.send, InProcessExecutor.forward, []
+    monkeypatch.setattr(InProcessExecutor, "send", lambda *x: moves.append(1) or send(*x))
+    monkeypatch.setattr(InProcessExecutor, "forward", lambda x: moves.append(-1) or forward(x))
     with Generator(five_layers, device="cpu", quantize=quantize, tp=tp, pp=pp) as generator:
         assert workload(generator) == expected
-        assert max(in_flight) == pp
+        assert max(itertools.accumulate(moves)) == pp  # steps in flight
         # These plans are larger than a pipe holds, so a careless order of sends would deadlock.
         prompts = [[first, *range(200)] * 5 for first in (1, 2)]
         wide = generator.generate(prompts, n=300, seed=0, max_new_tokens=3, ignore_eos=True)

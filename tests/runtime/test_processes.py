@@ -19,9 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import gpt3dist
 from gpt3dist import CheckpointError, EngineError, Generator
-from gpt3dist.runtime import member
-from gpt3dist.runtime.local import followers
-from gpt3dist.runtime.rank import Rank
+from gpt3dist.runtime import multiprocess, placement, worker
 
 TINY = "random:tiny"
 ENDLESS = {"max_new_tokens": 1000, "ignore_eos": True}
@@ -31,8 +29,8 @@ SCRIPT = """
 import os, sys, warnings, gpt3dist
 warnings.filterwarnings("ignore", ".*use of fork")  # from Python 3.12 on
 if sys.argv[1] == "loading":
-    from gpt3dist.runtime import member
-    member.Rank = lambda *_: (print("there", flush=True), input())
+    from gpt3dist.runtime import worker
+    worker.ModelRunner = lambda *_: (print("there", flush=True), input())
 generator = gpt3dist.Generator("random:tiny", device="cpu", tp=2, pp=2)
 if sys.argv[1] == "forked" and not os.fork():  # as a data loader does
     os.setsid(), os.write(1, b"there\\n"), input(), os._exit(0)
@@ -177,8 +175,8 @@ def test_a_process_stopped_at_start_up_is_given_up(nothing_left, monkeypatch):
         process.send_signal(signal.SIGSTOP)
         return process
 
-    spawn = followers.spawn
-    monkeypatch.setattr(followers, "spawn", spawn_stopped)
+    spawn = multiprocess.spawn
+    monkeypatch.setattr(multiprocess, "spawn", spawn_stopped)
     monkeypatch.setenv("GPT3DIST_TIMEOUT", "1")
     with pytest.raises(EngineError, match="supervisor of the ranks has not answered"):
         Generator(TINY, device="cpu", tp=2)
@@ -191,7 +189,7 @@ def test_a_rank_killed_during_the_rendezvous(tiny, monkeypatch):
         never.wait()  # as gloo would, for minutes
 
     before, never = set(family(os.getpid())), threading.Event()
-    monkeypatch.setattr(member, "connect", connect_late)
+    monkeypatch.setattr(worker, "connect", connect_late)
     with pytest.raises(EngineError, match="rank 1 was killed"):
         Generator(TINY, device="cpu", pp=2)
     never.set()
@@ -201,7 +199,7 @@ def test_a_rank_killed_during_the_rendezvous(tiny, monkeypatch):
 def test_an_error_on_rank_0_ends_the_ranks_that_wait_for_it(nothing_left, monkeypatch):
     with Generator(TINY, device="cpu", tp=2) as generator:
         follower = psutil.Process(generator.rank_pids[1])
-        monkeypatch.setattr(Rank, "obey", lambda *_: 1 / 0)
+        monkeypatch.setattr(worker.ModelRunner, "execute", lambda *_: 1 / 0)
         with pytest.raises(EngineError, match="rank 0 failed: division by zero"):
             generator.generate("a")
         assert_all_end([follower])
@@ -215,26 +213,26 @@ def test_a_truncated_file(tiny, nothing_left, tmp_path, monkeypatch, seen_by_ran
         os.truncate(file, file.stat().st_size - 100)
     else:  # rank 0 has mapped the whole file, which is then replaced by a shorter one
 
-        def settle_and_replace(*arguments):
+        def resolve_and_replace(*arguments):
             (short := tmp_path / "short").write_bytes(file.read_bytes()[:-100])
             short.replace(file)
-            return settle(*arguments)
+            return resolve(*arguments)
 
-        settle = member.settle
-        monkeypatch.setattr(member, "settle", settle_and_replace)
+        resolve = placement.resolve_defaults
+        monkeypatch.setattr(placement, "resolve_defaults", resolve_and_replace)
     with pytest.raises(CheckpointError, match=file.name):
         Generator(tmp_path / "model", device="cpu", tp=2)
 
 
 def test_ranks_never_mix_two_versions_of_the_weights(tiny, nothing_left, tmp_path, monkeypatch):
-    def replace_and_settle(*arguments):  # after rank 0 has opened the file, before the others do
+    def replace_and_resolve(*arguments):  # after rank 0 has opened the file, before the others do
         save_file({name: x + 1 for name, x in load_file(file).items()}, tmp_path / "new")
         (tmp_path / "new").replace(file)
-        return settle(*arguments)
+        return resolve(*arguments)
 
     tiny.save_pretrained(tmp_path / "model")
-    [file], settle = (tmp_path / "model").glob("*.safetensors"), member.settle
-    monkeypatch.setattr(member, "settle", replace_and_settle)
+    [file], resolve = (tmp_path / "model").glob("*.safetensors"), placement.resolve_defaults
+    monkeypatch.setattr(placement, "resolve_defaults", replace_and_resolve)
     with pytest.raises(CheckpointError, match="files were replaced"):
         Generator(tmp_path / "model", device="cpu", tp=2)
 

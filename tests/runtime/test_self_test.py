@@ -9,14 +9,14 @@ import torch
 
 from gpt3dist import Generator
 from gpt3dist.model.layout import Shard
-from gpt3dist.runtime import member, placement, self_test
+from gpt3dist.runtime import placement, self_test
 from gpt3dist.runtime.settings import Settings
 
 from .launching import python, torchrun
 from .planted_faults import CONFIG, plant_in_children
 
 pytest.importorskip("triton")
-CPU, TRITON = torch.device("cpu"), Settings(backend="triton", dtype="float32", device="cpu")
+CPU, TRITON = "cpu", Settings(backend="triton", dtype="float32", device="cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -70,8 +70,9 @@ def test_sound_kernels_pass_once_for_all_ranks_of_a_shape(monkeypatch):
 
 def test_a_crash_leaves_the_caller_on_torch_with_the_reason(monkeypatch, caplog, tiny):
     children = plant_in_children(monkeypatch, "crash")
+    resolve = placement.resolve_defaults
     monkeypatch.setattr(
-        member, "settle", lambda *a: dataclasses.replace(placement.settle(*a), backend="triton")
+        placement, "resolve_defaults", lambda *a: dataclasses.replace(resolve(*a), backend="triton")
     )
     for _ in range(2):
         caplog.clear()
@@ -128,18 +129,18 @@ def test_a_failure_on_another_host_moves_every_rank_to_torch(tmp_path):
         """
 import dataclasses, logging, os, sys
 from gpt3dist import Generator
-from gpt3dist.runtime import member, placement, self_test
-from gpt3dist.runtime.cluster import hub
+from gpt3dist.runtime import control_plane, placement, self_test
 
 logging.basicConfig(stream=sys.stdout)
-hub._host = lambda: os.environ["RANK"]
-member.settle = lambda *a: dataclasses.replace(placement.settle(*a), backend="triton")
+control_plane._host = lambda: os.environ["RANK"]
+resolve = placement.resolve_defaults
+placement.resolve_defaults = lambda *a: dataclasses.replace(resolve(*a), backend="triton")
 self_test.triton_failure = lambda *_: "bad kernels" if os.environ["RANK"] == "1" else None
 with Generator("random:tiny", device="cpu", tp=2) as generator:
     print(generator.settings.backend, len(generator.generate(["a"], max_new_tokens=2)))
 """
     )
-    with torchrun(2, script, env={"PYTHONPATH": str(Path(member.__file__).parents[2])}) as job:
+    with torchrun(2, script, env={"PYTHONPATH": str(Path(placement.__file__).parents[2])}) as job:
         output, errors = job.communicate()
     assert job.returncode == 0, errors
     assert "on rank 1, bad kernels" in output and "torch 1" in output

@@ -13,7 +13,7 @@ from gpt3dist.bench.floor import floor_seconds
 from gpt3dist.bench.limits import measure_limits
 from gpt3dist.bench.workloads import PromptSource, Workload
 from gpt3dist.checkpoint import open_checkpoint
-from gpt3dist.runtime.placement import settle
+from gpt3dist.runtime.placement import resolve_defaults
 from gpt3dist.runtime.settings import Settings
 
 from .entrant import Entrant
@@ -54,7 +54,7 @@ class Race:
         precision, rules = self._precision, self._rules
         kind = {"quantize": "int8"} if precision == "int8" else {"dtype": precision}
         settings = Settings(device="cpu", threads=rules.threads, **kind)
-        limits = measure_limits(settle(settings, self._config, 1))
+        limits = measure_limits(resolve_defaults(settings, self._config, 1))
         rows = {
             w.name: {"floor": floor_seconds(w, self._config, precision, limits), "cells": []}
             for w in rules.workloads

@@ -1,9 +1,9 @@
-"""Dealing rows to replicas, and putting their answers back in order."""
+"""Dispatching rows to the least loaded replicas, and putting their answers back in order."""
 
 import queue
 from collections.abc import Iterator
 
-from gpt3dist.jobs.replica import Deliver, Replica
+from gpt3dist.jobs.replicas import Deliver, Replica
 from gpt3dist.jobs.source import Row
 from gpt3dist.jobs.task import Answer
 
@@ -13,7 +13,7 @@ _MOST_HELD = 16384  # rows, answered or not, behind the oldest unanswered one
 _MOST_BYTES = 64 << 20  # of their text
 
 
-class Dealer:
+class Dispatcher:
     def __init__(self) -> None:
         self.replicas: dict[int, Replica] = {}
         self._inbox: queue.SimpleQueue[tuple[int, list[Answer] | Exception]] = queue.SimpleQueue()
@@ -30,19 +30,19 @@ class Dealer:
         row = next(rows, None)
         oldest, held = row.number if row else 0, 0
         while row or sizes:
-            hands: dict[int, list[Row]] = {}
-            hungry = min(loads.values()) <= (_BATCHES_AHEAD - 0.5) * batch  # so hands are large
+            shares: dict[int, list[Row]] = {}
+            hungry = min(loads.values()) <= (_BATCHES_AHEAD - 0.5) * batch  # so shares are large
             while hungry and row and len(sizes) < _MOST_HELD and held < _MOST_BYTES:
                 index = min(loads, key=loads.__getitem__)
                 if loads[index] >= _BATCHES_AHEAD * batch:
                     break
-                hands.setdefault(index, []).append(row)
+                shares.setdefault(index, []).append(row)
                 loads[index] += 1
                 sizes[row.number] = len(row.text)
                 held += sizes[row.number]
                 row = next(rows, None)
-            for index, hand in hands.items():
-                self.replicas[index].send(hand)
+            for index, share in shares.items():
+                self.replicas[index].send(share)
             try:
                 index, message = self._inbox.get(timeout=patience)
             except queue.Empty:

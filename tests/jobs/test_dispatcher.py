@@ -1,6 +1,6 @@
 import random
 
-from gpt3dist.jobs.dealing import Dealer
+from gpt3dist.jobs.dispatcher import Dispatcher
 from gpt3dist.jobs.source import Row
 from gpt3dist.jobs.task import Answer
 
@@ -25,12 +25,14 @@ class Shuffler:
 
 def test_every_row_comes_back_once_and_in_order():
     for seed in range(20):
-        choose, dealer, lines = random.Random(seed), Dealer(), []
+        choose, dispatcher, lines = random.Random(seed), Dispatcher(), []
         for index in range(choose.randint(1, 4)):
-            dealer.replicas[index] = Shuffler(dealer.inbox(index), choose)
+            dispatcher.replicas[index] = Shuffler(dispatcher.inbox(index), choose)
         numbers = range(choose.randint(0, 50), 300)
-        for run in dealer.answers((Row(i, i + 1, str(i)) for i in numbers), batch=4, patience=0):
+        for run in dispatcher.answers(
+            (Row(i, i + 1, str(i)) for i in numbers), batch=4, patience=0
+        ):
             lines += [int(answer.line) for answer in run]
-            choose.choice(dealer.replicas).poke()
+            choose.choice(dispatcher.replicas).poke()
         assert lines == list(numbers)
-        assert {replica.most for replica in dealer.replicas.values()} == {8}
+        assert {replica.most for replica in dispatcher.replicas.values()} == {8}

@@ -40,7 +40,7 @@ class LiveModel:
             raise TypeError(f"from_megatron takes a megatron-core GPTModel, not {type(model)}")
         groups = self._chunks[0].pg_collection
         self.tp, self.pp, self.group = groups.tp.size(), groups.pp.size(), groups.mp
-        self.number = groups.pp.rank() * self.tp + groups.tp.rank()
+        self.rank = groups.pp.rank() * self.tp + groups.tp.rank()
         self.device = next(self._chunks[0].parameters()).device
 
     def checkpoint(self, vocab_size: int | None) -> Checkpoint:
@@ -48,12 +48,12 @@ class LiveModel:
         own = self._parameters()
         listing = {name: (tuple(value.shape), value.dtype) for name, value in own.items()}
         listings: list[Any] = [None] * self.group.size()
-        dist.all_gather_object(listings, (self.number, dist.get_rank(), listing), self.group)
+        dist.all_gather_object(listings, (self.rank, dist.get_rank(), listing), self.group)
         states: list[dict[str, lazy.Stored]] = [{} for _ in range(self.tp)]
-        for number, owner, listing in listings:
+        for rank, owner, listing in listings:
             for name, (shape, dtype) in listing.items():
                 read = partial(self._broadcast, own.get(name), owner, dtype)
-                states[number % self.tp][name] = lazy.Lazy(shape, dtype, read)
+                states[rank % self.tp][name] = lazy.Lazy(shape, dtype, read)
         config, tensors = from_megatron_state(self._args(), states, "the megatron-core model")
         if vocab_size and vocab_size > config.vocab_size:
             raise ValueError(

@@ -1,1 +1,0 @@
-"""Ranks that a launcher has started, on any number of hosts."""

@@ -1,0 +1,264 @@
+"""An engine colocated with a training job, on the ranks that hold a megatron-core model.
+
+It runs on a copy of the weights. Every rank makes the same calls: rank 0 schedules and samples, and
+the followers get its results.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import pickle
+import threading
+from abc import ABC, abstractmethod
+from concurrent import futures
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.errors import CheckpointError, EngineError
+from gpt3dist.generation.loop import Loop, Stats
+from gpt3dist.generation.request import Request
+from gpt3dist.model.layout import canonical_tensors
+from gpt3dist.runtime.control_plane import ControlPlane
+from gpt3dist.runtime.engine import Engine
+from gpt3dist.runtime.failures import start_thread
+from gpt3dist.runtime.live_model import LiveModel
+from gpt3dist.runtime.placement import shard_of
+from gpt3dist.runtime.settings import Settings
+from gpt3dist.runtime.torchrun import TorchrunExecutor
+from gpt3dist.text import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Colocation:
+    """What is needed to make the engine, and to make it again from newer weights."""
+
+    model: LiveModel
+    settings: Settings
+    speculate: bool
+    tokenizer: Tokenizer | None
+    vocab_size: int | None
+
+
+class ColocatedEngine(Engine):
+    """Its collectives have groups of their own, since a step can outlast a cancelled stream."""
+
+    loop: "FrontEnd"
+    executor: TorchrunExecutor
+
+    def __init__(self, colocation: Colocation, replaces: "ColocatedEngine | None" = None) -> None:
+        self.colocation, model = colocation, colocation.model
+        settings = dataclasses.replace(
+            colocation.settings,
+            tp=model.tp,
+            pp=model.pp,
+            device=str(model.device),
+            threads=colocation.settings.threads or torch.get_num_threads(),
+        )
+        if replaces:
+            replaces.loop.drain()
+        slices: dict[str, Tensor] = {}
+        checkpoint = _copied(colocation, settings, slices)
+        if replaces:
+            replaces.close()
+        store = model.group.get_group_store()
+        serial = store.add(f"gpt3dist engines of {model.rank}", 1)  # the same on every rank
+        store = dist.PrefixStore(f"gpt3dist{serial}", store)
+        control = ControlPlane(store, model.rank, settings.ranks)
+        executor = TorchrunExecutor(control, settings.ranks, own_device=model.device.type == "cuda")
+        super().__init__(settings, colocation.speculate, executor, lambda: checkpoint)
+        slices.clear()
+
+    def _start_loop(self, speculate: bool) -> "FrontEnd":
+        if self.executor.info.rank:
+            return FollowerFrontEnd(self.executor)
+        loop = super()._start_loop(speculate)
+        assert isinstance(loop, Loop)
+        return RankZeroFrontEnd(self.executor, loop)
+
+
+def _copied(colocation: Colocation, settings: Settings, slices: dict[str, Tensor]) -> Checkpoint:
+    """Puts this rank's slices in `slices`. The engine cuts a model otherwise than Megatron does."""
+    tokenizer = colocation.tokenizer
+    live = colocation.model.checkpoint(
+        colocation.vocab_size or (tokenizer.vocab_size if tokenizer else None)
+    )
+    shard = shard_of(settings, live.config, colocation.model.rank)
+    tensors = {}
+    for name, spec in canonical_tensors(live.config).items():
+        whole = lazy.whole(live.tensors[name])
+        if shard.holds(name):
+            slices[name] = whole[shard.index(spec)].clone()
+        tensors[name] = lazy.Lazy(spec.shape, whole.dtype, partial(_own_slice, slices, name))
+    return dataclasses.replace(live, tensors=tensors, tokenizer=tokenizer)
+
+
+def _own_slice(slices: dict[str, Tensor], name: str, index: lazy.Index) -> Tensor:
+    if name not in slices:
+        raise CheckpointError(
+            "a Generator made by from_megatron cannot export its model; "
+            "save a Megatron checkpoint and use `gpt3dist convert`"
+        )
+    return slices[name]
+
+
+class FrontEnd(ABC):
+    """Takes the Loop's place on each rank. A request has the same serial number on all of them."""
+
+    def __init__(self, executor: TorchrunExecutor) -> None:
+        self._control, self._count, self._lock = executor.control, 0, threading.Lock()
+        self._open: dict[int, Request] = {}
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._control.failures.error
+
+    def submit(self, requests: list[Request]) -> None:
+        if self.error:
+            raise EngineError(str(self.error))
+        with self._lock:
+            numbered = dict(enumerate(requests, self._count))
+            self._count += len(requests)
+            self._open |= numbered
+            for number, request in numbered.items():
+                request.future.add_done_callback(partial(self._forget, number))
+            try:
+                self._submit(numbered)
+            except BaseException:
+                for request in requests:
+                    request.future.cancel()
+                raise
+
+    def drain(self) -> None:
+        """Wait for the calls under way."""
+        for request in self._open.copy().values():
+            with contextlib.suppress(futures.CancelledError):
+                request.future.exception()
+
+    @abstractmethod
+    def stats(self) -> Stats: ...
+
+    def stop(self, error: BaseException) -> None:
+        self._control.shut_down()
+
+    @abstractmethod
+    def join(self) -> None: ...
+
+    @abstractmethod
+    def _submit(self, requests: dict[int, Request]) -> None: ...
+
+    def _forget(self, number: int, future: futures.Future[Any]) -> None:
+        del self._open[number]
+
+
+class RankZeroFrontEnd(FrontEnd):
+    """Runs the requests on the real Loop, and publishes their chunks and results."""
+
+    def __init__(self, executor: TorchrunExecutor, loop: Loop) -> None:
+        super().__init__(executor)
+        self._loop = loop
+
+    def stats(self) -> Stats:
+        return self._loop.stats()
+
+    def join(self) -> None:
+        self._loop.join()
+
+    def _submit(self, requests: dict[int, Request]) -> None:
+        """Waits for every rank's call, so that no plan reaches a rank that is still training."""
+        digest = _digest(requests)
+        others = [peer for peer in self._control.peers if self._control.receive(peer) != digest]
+        if others:
+            self._control.failures.fail(
+                EngineError(
+                    f"rank {others[0]} was given other prompts or options than rank 0; "
+                    "the ranks of one model must make the same calls in the same order"
+                )
+            )
+        self._loop.submit(
+            [self._published(number, request) for number, request in requests.items()]
+        )
+
+    def _published(self, number: int, request: Request) -> Request:
+        """The Loop's copy of a request. Followers get its results before rank 0 can close."""
+
+        def publish(kind: str, value: Any) -> None:
+            if not self.error:
+                self._control.send(pickle.dumps((number, kind, value, self.stats())))
+            _apply(request, kind, value)
+
+        def finish(future: futures.Future[Any]) -> None:
+            if future.cancelled():
+                publish("error", EngineError("rank 0 gave this request up"))
+            elif error := future.exception():
+                known = type(error) in (ValueError, EngineError)  # others might not unpickle
+                publish("error", error if known else EngineError(repr(error)))
+            else:
+                publish("result", future.result())
+
+        copy = Request(request.prompt, request.params, request.index, request.scoring)
+        copy.on_chunk = partial(publish, "chunk") if request.on_chunk else None
+        copy.future.add_done_callback(finish)
+        request.future.add_done_callback(lambda _: copy.future.cancel())
+        return copy
+
+
+class FollowerFrontEnd(FrontEnd):
+    """Runs rank 0's plans, and completes its own requests with what rank 0 publishes."""
+
+    def __init__(self, executor: TorchrunExecutor) -> None:
+        super().__init__(executor)
+        self._stats = Stats(0, 0, 0, 0, 0, 0, 0, executor.capacity.pages)
+        self._threads = (
+            start_thread("worker", executor.serve),
+            start_thread("results", self._receive_results),
+        )
+
+    def stats(self) -> Stats:
+        """Rank 0's, as of its last message."""
+        return self._stats
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def _submit(self, requests: dict[int, Request]) -> None:
+        self._control.send(_digest(requests))
+        if self.error:  # perhaps too late for `_receive_results` to see these
+            raise EngineError(str(self.error))
+
+    def _receive_results(self) -> None:
+        try:
+            while True:
+                number, kind, value, self._stats = pickle.loads(self._control.receive(0))
+                if request := self._open.get(number):
+                    _apply(request, kind, value)
+        except Exception as error:
+            cause = self._control.failures.root_cause(self._control.rank, error)
+            for request in self._open.copy().values():
+                request.fail(cause)
+
+
+def _apply(request: Request, kind: str, value: Any) -> None:
+    try:
+        if kind == "chunk" and request.on_chunk:
+            request.on_chunk(value)
+        elif kind == "result":
+            request.future.set_result(value)
+        elif kind == "error":
+            request.fail(value)
+    except Exception as error:  # from the caller's callback, or it was cancelled meanwhile
+        request.fail(error)
+
+
+def _digest(requests: dict[int, Request]) -> bytes:
+    calls = [
+        (request.prompt, request.scoring, bool(request.on_chunk), request.params.options)
+        for request in requests.values()
+    ]
+    return hashlib.sha256(repr(calls).encode()).digest()

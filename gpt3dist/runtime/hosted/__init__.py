@@ -1,1 +1,0 @@
-"""An engine inside a training job, on the ranks that hold a megatron-core model."""

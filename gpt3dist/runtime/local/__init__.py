@@ -1,1 +1,0 @@
-"""Ranks that a Generator starts itself, on its own host."""

@@ -1,0 +1,139 @@
+"""The Executor of a Generator that starts the other ranks itself, on its own host.
+
+A supervisor starts as a clean interpreter, does its imports while the caller does, and forks the
+workers. Plans and activations go through inherited descriptors with no name or port, and the
+supervisor kills every worker as soon as the caller's end of `control` closes, however it closes.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpt3dist.errors import EngineError
+from gpt3dist.generation.capacity import Capacity
+from gpt3dist.runtime.executor import InProcessExecutor
+from gpt3dist.runtime.failures import EXIT_SECONDS, StopMonitor, start_thread
+from gpt3dist.runtime.host import fill_standard_descriptors, memory_file, spawn
+from gpt3dist.runtime.settings import RankInfo, Settings, timeout_seconds
+
+if TYPE_CHECKING:
+    from gpt3dist.checkpoint import Checkpoint
+    from gpt3dist.model.config import GPT3Config
+    from gpt3dist.runtime.process_groups import Rendezvous
+
+REPORT_BYTES = 1 << 16  # the longest message on the control socket
+
+
+class MultiProcessExecutor(InProcessExecutor):
+    def __init__(self, asked: Settings) -> None:
+        super().__init__(RankInfo(tuple(range(asked.ranks)), 0))
+        self._unready, timeout = asked.ranks - 1, timeout_seconds()
+        fill_standard_descriptors()
+        memory, activations = [memory_file() for _ in range(asked.pp)], memory_file()
+        flags = os.EFD_SEMAPHORE | os.EFD_CLOEXEC
+        semaphores = [os.eventfd(0, flags) for _ in range(asked.ranks - asked.tp)]
+        # torch reopens a FileStore by name, even while freeing it, so this one file has a name.
+        self._store = os.path.join(tempfile.gettempdir(), f"gpt3dist-{os.urandom(16).hex()}")
+        self._files = memory, activations, semaphores, self._store  # see LocalFiles
+        self._descriptors = [*memory, activations, *semaphores]
+        self._control, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        readers, self._outboxes = zip(*(Pipe(False) for _ in range(self._unready)), strict=True)
+        inboxes = [reader.fileno() for reader in readers]
+        self._supervisor = spawn(
+            "gpt3dist.runtime.supervisor",
+            [control.fileno(), *self._descriptors, *inboxes],
+            asked=dataclasses.asdict(asked),
+            control=control.fileno(),
+            files=self._files,
+            inboxes=inboxes,
+        )
+        for inherited in (control, *readers):
+            inherited.close()
+        self._listener = start_thread("ranks", self._listen)
+        self._monitor = StopMonitor(timeout, self._processes, self._give_up)
+
+    def compare_checkpoints(self, settings: Settings, checkpoint: "Checkpoint") -> None:
+        """The supervisor compares, once it has opened the files."""
+        self._files_version = checkpoint.files.version
+
+    def root_cause(self, error: Exception) -> Exception:
+        if (cause := self.failures.root_cause(0, error)) is error:
+            self._control.shutdown(socket.SHUT_RDWR)  # the supervisor then kills the workers
+        return cause
+
+    def stop(self) -> None:
+        super().stop()
+        self._monitor.close()
+        self._end_ranks()
+
+    def close(self) -> None:
+        self._listener.join()
+        for connection in (self._control, *self._outboxes):
+            connection.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+        Path(self._store).unlink(missing_ok=True)
+
+    def _agree_on_capacity(self, config: "GPT3Config", room: Capacity) -> Capacity:
+        """Rank 0 decides, and has the supervisor fork the workers, which load their shards."""
+        orders = [dataclasses.asdict(self.settings), vars(room), self._files_version]
+        with contextlib.suppress(OSError):  # the listener reports a dead supervisor
+            self._control.send(json.dumps(orders).encode())
+        return room
+
+    def _rendezvous(self) -> "Rendezvous":
+        from gpt3dist.runtime.process_groups import LocalFiles, local_rendezvous
+
+        return local_rendezvous(self.settings, 0, LocalFiles(*self._files))
+
+    def _wait_until_ready(self) -> None:
+        self.failures.wait_for(lambda: not self._unready and len(self.pids) > 1)
+
+    def _send_to(self, ranks: range, message: np.ndarray) -> None:
+        for rank in ranks:
+            self._outboxes[rank - 1].send_bytes(message)
+
+    def _processes(self) -> dict[int, str]:
+        ranks = {pid: f"rank {rank}" for rank, pid in enumerate(self.pids) if rank}
+        return ranks | {self._supervisor.pid: "the supervisor of the ranks"}
+
+    def _give_up(self, error: EngineError) -> None:
+        self.failures.fail(error)
+        self._end_ranks()  # rank 0 may be blocked on a stopped rank's full pipe
+
+    def _end_ranks(self) -> None:
+        """The supervisor is asked first, since only it can reap the ranks."""
+        supervisor = self._supervisor
+        self._control.shutdown(socket.SHUT_RDWR)
+        forked = len(self.pids) > 1  # until then it may be importing, and not listening
+        for number in (signal.SIGCONT, signal.SIGKILL) if forked else (signal.SIGKILL,):
+            if supervisor.returncode is None:  # or its id could be another process's by now
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(supervisor.pid, number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                supervisor.wait(EXIT_SECONDS)
+
+    def _listen(self) -> None:
+        """Takes the reports of the supervisor and the workers: process ids, ready, or an error."""
+        failures = self.failures
+        with contextlib.suppress(OSError):
+            while data := self._control.recv(REPORT_BYTES):
+                report = json.loads(data)
+                if "error" in report:
+                    failures.fail_as_reported(report)
+                with failures.changed:
+                    self.pids += report.get("pids", ())
+                    self._unready -= "ready" in report
+                    failures.loading = self._unready > 0
+                    failures.changed.notify_all()
+        failures.fail(EngineError("the process that supervises the ranks has died"))

@@ -1,0 +1,163 @@
+"""One rank: its device and process groups, and its shard of the model."""
+
+import contextlib
+import gc
+import math
+import os
+import sys
+import threading
+import weakref
+from collections import UserDict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpt3dist.generation.capacity import Capacity
+from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.gpt3 import GPT3Model
+from gpt3dist.model.inference import InferenceParams
+from gpt3dist.model.layout import Shard, StoredTensor, canonical_tensors
+from gpt3dist.ops.interface import Backend, Limits
+from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.selection import Logits
+from gpt3dist.runtime import placement
+from gpt3dist.runtime.executor import BUILD_DRAFT
+from gpt3dist.runtime.failures import FailureMonitor
+from gpt3dist.runtime.host import imported_torch, pinned, release_heap
+from gpt3dist.runtime.process_groups import ProcessGroups, Rendezvous, connect
+from gpt3dist.runtime.settings import RankInfo, Settings
+
+if TYPE_CHECKING:
+    from gpt3dist.checkpoint import Checkpoint
+
+
+class ModelRunner:
+    """A shard's weights, KV cache and compiled forward pass."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        tensors: Mapping[str, StoredTensor],
+        ops: Backend,
+        groups: ProcessGroups,
+        capacity: Capacity,
+    ) -> None:
+        self.model = GPT3Model(shard, tensors, ops, groups.tp, capacity.rows)
+        memory = InferenceParams(shard, ops, capacity.pages).kv_memory
+        limits = Limits(capacity.rows, capacity.outputs, shard.config.max_positions)
+        step = partial(self.model.step, receive=groups.receive, send=groups.send)
+        self.program = ops.compile(step, memory, limits)
+
+    def execute(self, message: np.ndarray) -> Logits | None:
+        """Run a plan or a command. Only the last pipeline stage has logits."""
+        if message.item(0) == BUILD_DRAFT:
+            self.program.build_draft()
+            return None
+        plan = Plan(message)
+        if self.model.rope_table:
+            self.model.rope_table.prepare(plan)
+        return self.program.run(plan)
+
+
+class Worker:
+    """A rank, in whichever process runs it. `settings` has its `auto` values resolved."""
+
+    runner: ModelRunner
+
+    def __init__(self, settings: Settings, config: GPT3Config, info: RankInfo) -> None:
+        self.settings, self.info = settings, info
+        self.shard = placement.shard_of(settings, config, info.rank)
+        self.device = placement.device_of(settings, info.local_rank)
+        self.spin = placement.may_spin(settings, len(info.host_ranks))
+        self._cpus = placement.cpus_of(settings, info)
+        self._cleanup = contextlib.ExitStack()
+        with self._placed():
+            self.ops = placement.make_backend(settings, self.device, self.spin)
+
+    def load(
+        self,
+        checkpoint: "Checkpoint",
+        capacity: Capacity,
+        rendezvous: Rendezvous | None,
+        failures: FailureMonitor,
+    ) -> None:
+        """Connect to the other ranks and load the shard. All ranks call this at the same time."""
+        settings, rank, groups = self.settings, self.info.rank, ProcessGroups()
+        with self._placed():
+            if rendezvous:
+                join = partial(connect, settings, rank, rendezvous, self.device, self.spin)
+                groups = failures.run_until_failure(join)
+                failures.on_error(groups.abort)
+        if groups.nccl:
+            from gpt3dist.runtime.distributed import NcclMonitor
+
+            self._cleanup.callback(NcclMonitor(groups.nccl, failures).close)
+        stored = checkpoint.tensors_for(settings.dtype, settings.quantize)
+        with self._placed(), _loading_bar(stored, self.shard, shown=rank == 0) as tensors:
+            self.runner = ModelRunner(self.shard, tensors, self.ops, groups, capacity)
+        checkpoint.files.check()
+        release_heap()  # loading leaves about 12 MB of freed memory in every rank
+
+    def adopt_thread(self) -> None:
+        """Make the calling thread the one that runs this rank."""
+        if self._cpus:
+            os.sched_setaffinity(0, self._cpus)
+        if not placement.needs_torch(self.settings):
+            return
+        import torch
+
+        if self.device != "cpu":
+            torch.cuda.set_device(self.device)  # the current GPU is a property of the thread
+            return
+        # The count belongs to a thread, but the last one set is also that of new threads.
+        default = torch.get_num_threads()
+        torch.set_num_threads(self.settings.threads or 1)
+        restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
+        restorer.start()
+        restorer.join()
+
+    def close(self) -> None:
+        """Free the weights, KV cache and CUDA graphs, and then NCCL, which waits for the graphs."""
+        vars(self).pop("ops", None)
+        if hasattr(self, "runner"):
+            model = weakref.ref(self.runner.model)
+            del self.runner
+            if model():  # held by a cycle, such as an error's traceback
+                gc.collect()
+        self._cleanup.close()
+
+    @contextlib.contextmanager
+    def _placed(self) -> Iterator[None]:
+        """Lends the calling thread, which may be the user's, to this rank's CPUs and GPU."""
+        with contextlib.ExitStack() as stack:
+            if torch := imported_torch():
+                # Tensors made in inference mode could not be written by the engine's thread.
+                stack.enter_context(torch.inference_mode(False))
+                if self.device != "cpu":
+                    torch.cuda.set_device(self.device)
+            stack.enter_context(pinned(self._cpus))
+            yield
+
+
+@contextlib.contextmanager
+def _loading_bar(
+    tensors: Mapping[str, StoredTensor], shard: Shard, shown: bool
+) -> Iterator[Mapping[str, StoredTensor]]:
+    """On a terminal, a progress bar that advances as each tensor is first looked up."""
+    if not (shown and sys.stderr and sys.stderr.isatty()):
+        yield tensors
+        return
+    from tqdm import tqdm
+
+    class Counted(UserDict[str, StoredTensor]):
+        def __getitem__(self, name: str) -> StoredTensor:
+            bar.update(unread.pop(name, 0))
+            return tensors[name]
+
+    specs = canonical_tensors(shard.config)
+    unread = {name: math.prod(spec.shape) for name, spec in specs.items() if shard.holds(name)}
+    total = sum(unread.values())
+    with tqdm(desc="loading", total=total, unit=" weights", unit_scale=True, leave=False) as bar:
+        yield Counted(dict.fromkeys(tensors))  # type: ignore[arg-type]

@@ -28,9 +28,13 @@ def workload(generator):
 
 @contextlib.contextmanager
 def running(*command, env=None, **options):
-    """Python with this folder's parent on its path. Whatever it started ends with the block."""
+    """Python with this clone and its tests on its path. Whatever it started ends with the block."""
     tests = os.path.dirname(os.path.dirname(__file__))
-    env = os.environ | {"PYTHONPATH": tests, "OMP_NUM_THREADS": "1"} | (env or {})
+    env = (
+        os.environ
+        | {"PYTHONPATH": f"{tests}:{os.path.dirname(tests)}", "OMP_NUM_THREADS": "1"}
+        | (env or {})
+    )
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([*map(str, command)], text=True, env=env, **pipes, **options) as process:
         try:

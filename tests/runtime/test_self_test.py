@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -140,7 +139,7 @@ with Generator("random:tiny", device="cpu", tp=2) as generator:
     print(generator.settings.backend, len(generator.generate(["a"], max_new_tokens=2)))
 """
     )
-    with torchrun(2, script, env={"PYTHONPATH": str(Path(placement.__file__).parents[2])}) as job:
+    with torchrun(2, script) as job:
         output, errors = job.communicate()
     assert job.returncode == 0, errors
     assert "on rank 1, bad kernels" in output and "torch 1" in output

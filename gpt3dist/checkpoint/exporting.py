@@ -1,11 +1,15 @@
 """Writing a checkpoint in another format."""
 
+import contextlib
 import dataclasses
 import logging
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gpt3dist.arguments import DTYPES, QUANTIZATIONS, StrPath, integer, one_of
 from gpt3dist.checkpoint import lazy
@@ -22,10 +26,13 @@ from gpt3dist.checkpoint.quantized import dequantized, quantized
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.rounding import is_finer_than, rounded
 from gpt3dist.checkpoint.target import Target
-from gpt3dist.checkpoint.writing import new_folder, require_new_folder
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.layout import canonical_tensors
+from gpt3dist.ops.weight import Weight
 from gpt3dist.text import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger("gpt3dist")
 
@@ -46,7 +53,7 @@ def convert(
 ) -> None:
     """Opens `model`, merges `lora` into it and exports it."""
     _check_options(to, tp, dtype, quantize)  # these two before a download
-    require_new_folder(Path(out).expanduser())
+    _require_new_folder(Path(out).expanduser())
     checkpoint = open_checkpoint(model, tokenizer=tokenizer, lora=lora, revision=revision)
     export(checkpoint, out, to=to, tp=tp, dtype=dtype, quantize=quantize)
 
@@ -63,7 +70,7 @@ def export(
     """Writes the folder `out`, which must be new or empty, completely or not at all."""
     target = _target(checkpoint, to, tp, dtype, quantize)
     try:
-        with new_folder(Path(out).expanduser()) as folder:
+        with _new_folder(Path(out).expanduser()) as folder:
             if tokenizer := checkpoint.load_tokenizer():
                 tokenizer.save(folder)
             write_json(folder / "generation_config.json", generation_config(checkpoint))
@@ -75,15 +82,15 @@ def export(
 
 def state_dict(
     checkpoint: Checkpoint, to: str = "hf", *, tp: int = 1, rank: int = 0, dtype: str | None = None
-) -> dict[str, Tensor]:
+) -> dict[str, "Tensor"]:
     """Copies of one rank's tensors, as the `load_state_dict` of that format's model takes them."""
+    from gpt3dist.ops.reference.transfer import to_torch
+
     ranks = _target(checkpoint, to, tp, dtype, None).ranks
     if rank not in range(tp):
         raise ValueError(f"rank must be from 0 to {tp - 1}, not {rank!r}")
-    copies = {
-        id(tensor): lazy.whole(tensor).detach().clone(memory_format=torch.contiguous_format)
-        for tensor in ranks[rank].values()
-    }
+    # By identity, so that a tied head stays tied.
+    copies = {id(tensor): to_torch(lazy.whole(tensor).copy()) for tensor in ranks[rank].values()}
     checkpoint.files.check()
     return {name: copies[id(tensor)] for name, tensor in ranks[rank].items()}
 
@@ -103,7 +110,7 @@ def _target(
     _check_options(to, tp, dtype, quantize)
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     specs = canonical_tensors(config)
-    check_names(specs, [name for name in tensors if not name.endswith("_scale")], "the model")
+    check_names(specs, tensors, "the model")
     if dtype in (None, "auto") and not quantize and _has_fine_adapter(checkpoint):
         log.warning(
             "writing float32, since the adapter's updates are smaller than the steps of %s; "
@@ -113,15 +120,16 @@ def _target(
         dtype = "float32"
     recast = dtype not in (None, "auto")
     config = dataclasses.replace(config, dtype=dtype) if recast else config  # type: ignore[arg-type]
-    floats = getattr(torch, config.dtype)
-    if to != "hf":
-        tensors = dequantized(tensors, floats)
+    floats = np.dtype(config.dtype)
     for name, spec in specs.items():
-        tensor = checked(name, tensors[name], spec.shape, "the model")
-        if tensor.dtype == torch.int8:
+        tensor = tensors[name] if to == "hf" else dequantized(tensors[name], floats)
+        if isinstance(tensor, Weight):
             continue
+        tensors[name] = tensor = checked(name, tensor, spec.shape, "the model")
+        if tensor.dtype == np.int8:
+            raise CheckpointError(f"{name} is int8 and has no scale; give it as a Weight")
         if quantize and name.startswith("layers.") and len(spec.shape) == 2:
-            tensors |= quantized(name, tensor)
+            tensors[name] = quantized(tensor)
         elif name in checkpoint.computed:
             tensors[name] = _cast(name, rounded(name, tensor, floats), floats)
         elif recast:
@@ -130,17 +138,47 @@ def _target(
 
 
 def _has_fine_adapter(checkpoint: Checkpoint) -> bool:
-    stored = getattr(torch, checkpoint.config.dtype)
-    merged = checkpoint.computed if checkpoint.adapted else ()
-    return any(is_finer_than(checkpoint.tensors[name], stored) for name in merged)
+    stored = np.dtype(checkpoint.config.dtype)
+    merged = [checkpoint.tensors[name] for name in checkpoint.computed if checkpoint.adapted]
+    return any(is_finer_than(dequantized(tensor, stored), stored) for tensor in merged)
 
 
-def _cast(name: str, tensor: Stored, dtype: torch.dtype) -> Stored:
-    def within_range(values: Tensor) -> Tensor:
-        if (values := values.to(dtype)).isinf().any():
+def _cast(name: str, tensor: Stored, dtype: np.dtype) -> Stored:
+    def within_range(values: np.ndarray) -> np.ndarray:
+        if np.isinf(values).any():
             raise CheckpointError(f"{name} has values too large for float16; use bfloat16")
         return values
 
-    if dtype == torch.float16:
-        return lazy.elementwise(tensor, within_range, dtype)
-    return lazy.cast(tensor, dtype)
+    tensor = lazy.cast(tensor, dtype)
+    return lazy.elementwise(tensor, within_range, dtype) if dtype == np.float16 else tensor
+
+
+def _require_new_folder(out: Path) -> None:
+    try:
+        taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise CheckpointError(f"cannot write {out}: {error.strerror}") from error
+    if taken:
+        raise CheckpointError(f"{out} already exists; give a new or empty folder")
+
+
+@contextlib.contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """A scratch folder that becomes `out` if the block ends without an error."""
+    _require_new_folder(out)
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    in_place = out.is_mount() or out == Path.cwd()  # these cannot be replaced by a rename
+    home = out if in_place else out.parent
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=home) as scratch:
+        folder = Path(scratch, "new")  # unlike its private parent, it gets the usual permissions
+        folder.mkdir()
+        yield folder
+        if not in_place:
+            os.rename(folder, out)  # fails rather than replace a folder that has gained files
+        elif len(os.listdir(out)) > 1:
+            raise CheckpointError(f"{out} gained files during the export; give an empty folder")
+        else:
+            # The weights go last, so that nothing opens the folder early.
+            for path in sorted(folder.iterdir(), key=lambda path: path.lstat().st_mtime_ns):
+                path.rename(out / path.name)

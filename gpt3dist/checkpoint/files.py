@@ -1,19 +1,20 @@
-"""Settings files, and tensors mapped from a byte range of a file."""
+"""Settings files, and tensors that are mapped from, or written to, a byte range of a file."""
 
 import json
 import math
 import mmap
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from gpt3dist.checkpoint.lazy import Index, Lazy, extent, temporary
+from gpt3dist.checkpoint.lazy import Index, Lazy, Stored, bits, extent, row_blocks, temporary
 from gpt3dist.checkpoint.versions import HeldFile, hold, missing, note
 from gpt3dist.errors import CheckpointError
+
+_WRITERS = 3  # threads, so that reading, rearranging and writing overlap
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+def spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from a tensor's first to its last, both included."""
     if not all(shape):
         return 0
@@ -80,29 +81,46 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 def mapped(
     path: Path | HeldFile,
     offset: int,
-    dtype: torch.dtype,
+    dtype: np.dtype,
     shape: Sequence[int],
     strides: Sequence[int],
 ) -> Lazy:
-    """Each read maps only its own bytes, so they leave the process when the view is dropped."""
-    file = hold(path)
+    """The tensor at byte `offset` of a file. `strides` count elements.
 
-    def read(index: Index) -> Tensor:
+    Each read maps only its own bytes, copy-on-write, so they leave the process when the view is
+    dropped, and nothing can write to the file through it.
+    """
+    file = hold(path)
+    # A dimension of size 1 may have any stride, even one that overflows as a count of bytes.
+    steps = [min(stride, file.size) * dtype.itemsize for stride in strides]
+
+    def read(index: Index) -> np.ndarray:
         skipped = sum(part.start * stride for part, stride in zip(index, strides, strict=True))
-        first, count = offset + skipped * dtype.itemsize, reach(extent(index), strides)
+        first, count = offset + skipped * dtype.itemsize, spanned(extent(index), strides)
         lead = first % mmap.ALLOCATIONGRANULARITY
         length = lead + count * dtype.itemsize
         require_bytes(file, first - lead + length)
         with file.descriptor() as descriptor:
             pages = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=first - lead)
-        raw = torch.frombuffer(pages, dtype=torch.uint8)[lead:]
+        view = np.ndarray(extent(index), dtype, pages, lead, steps)
         if lead % dtype.itemsize == 0:
-            return raw.view(dtype).as_strided(extent(index), tuple(strides))
-        # Old files do not align their tensors, and torch's kernels assume it.
-        aligned, kind = temporary(extent(index), dtype), f"u{dtype.itemsize}"
-        steps = [stride * dtype.itemsize for stride in strides]
-        target = aligned.view(-1).view(torch.uint8).numpy().view(kind).reshape(aligned.shape)
-        target[...] = np.ndarray(aligned.shape, kind, raw.numpy(), strides=steps)
+            return view
+        aligned = temporary(view.shape, dtype)  # old files do not align tensors; kernels need it
+        bits(aligned)[...] = bits(view)
         return aligned
 
     return Lazy(tuple(shape), dtype, read)
+
+
+def fill(path: Path, places: Iterable[tuple[int, Stored]]) -> None:
+    """Writes each tensor at its byte offset in an existing file, a few megabytes at a time."""
+
+    def write(place: tuple[int, Stored]) -> None:
+        offset, tensor = place
+        with path.open("r+b") as file:
+            file.seek(offset)
+            for index in row_blocks(tensor):
+                file.write(np.ascontiguousarray(bits(tensor[index])).data)
+
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        list(writers.map(write, places))

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpt3dist.checkpoint.lazy import Stored, bits, cast, row_blocks
+from gpt3dist.checkpoint.lazy import Parameter, bits, cast, row_blocks
+from gpt3dist.ops.weight import Weight
 from gpt3dist.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -82,8 +83,8 @@ def fingerprint(checkpoint: "Checkpoint", abandoned: threading.Event | None) -> 
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     preset = checkpoint.format == "random" and not checkpoint.adapted  # settings fix its weights
     tensors = {} if preset else {**checkpoint.tensors, **values.get("tensors", {})}
-    for name, tensor in sorted(tensors.items()):
-        for block in _blocks(cast(tensor, checkpoint.computed.get(name, tensor.dtype))):
+    for name in sorted(tensors):
+        for block in _blocks(tensors[name], checkpoint.computed.get(name)):
             if abandoned and abandoned.is_set():
                 raise CancelledError
             digest.update(zlib.crc32(block.data).to_bytes(4))
@@ -106,12 +107,17 @@ def further_settings(checkpoint: "Checkpoint") -> dict[str, Any]:
     return json.loads(json.dumps(found, default=repr))
 
 
-def _blocks(tensor: Stored) -> Iterator[np.ndarray]:
-    """Its bytes in the order that they are stored, which saves transposing them."""
-    for index in row_blocks(tensor, _BLOCK_VALUES):
-        block = bits(tensor[index])
-        # numpy copies on this thread alone, where torch would take cores from the engine.
-        yield np.ascontiguousarray(block.T if block.strides[0] == block.itemsize else block)
+def _blocks(tensor: Parameter, dtype: np.dtype | None) -> Iterator[np.ndarray]:
+    """Its bytes as `dtype`, in the order that they are stored, which saves transposing them.
+
+    A quantized weight gives its values, then its scales, then its zero points.
+    """
+    parts = (tensor.values, tensor.scales, tensor.zeros) if isinstance(tensor, Weight) else [tensor]
+    for part in (part for part in parts if part is not None):
+        stored = part if dtype is None else cast(part, dtype)
+        for index in row_blocks(stored, _BLOCK_VALUES):
+            block = bits(stored[index])
+            yield np.ascontiguousarray(block.T if block.strides[0] == block.itemsize else block)
 
 
 def _tokenizer_files(tokenizer: Tokenizer) -> Iterator[bytes]:

@@ -10,12 +10,13 @@ from gpt3dist.checkpoint.hf_config import Settings, config_from_hf, family_of
 from gpt3dist.checkpoint.hf_files import INDEX, shards_by_tensor, weight_files
 from gpt3dist.checkpoint.lazy import Stored, equal
 from gpt3dist.checkpoint.naming import Naming
-from gpt3dist.checkpoint.quantized import check_scheme, pop_scales
+from gpt3dist.checkpoint.quantized import check_scheme
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.safetensors_file import read_safetensors
 from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
+from gpt3dist.ops.weight import Weight
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _STALE_BUFFERS = re.compile(
@@ -45,7 +46,8 @@ def read_hf(folder: Path) -> Checkpoint:
     }
     if config.tied_head:
         config = dataclasses.replace(config, tied_head=_drop_tied_head(stored, naming))
-    if scales := pop_scales(naming.entries(config), stored):
+    tensors = naming.unpack(config, stored, folder)
+    if any(isinstance(tensor, Weight) for tensor in tensors.values()):
         layout += f", int8 ({quantization_scheme(settings).get('quant_method', 'smoothquant')})"
     # As in transformers, config.json gives generation options only if it is alone.
     ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id")}
@@ -56,7 +58,7 @@ def read_hf(folder: Path) -> Checkpoint:
         saved_layout=f"{settings['model_type']}, {layout}",
         family=settings["model_type"],
         config=config,
-        tensors=naming.unpack(config, stored, folder) | scales,
+        tensors=tensors,
         other_eos_ids=generation_fields(ids, config.vocab_size)["eos_ids"],
         **generation_fields(generation, config.vocab_size),
     )

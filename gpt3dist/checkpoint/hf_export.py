@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import write_json
 from gpt3dist.checkpoint.generation_settings import special_ids
 from gpt3dist.checkpoint.hf_config import FAMILIES, config_from_hf
 from gpt3dist.checkpoint.lazy import Stored
-from gpt3dist.checkpoint.naming import Entry
-from gpt3dist.checkpoint.quantized import scale_column, w8a8_scheme
+from gpt3dist.checkpoint.quantized import w8a8_scheme
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.safetensors_file import write_safetensors
 from gpt3dist.checkpoint.target import Target, conformed, deinterleaved, differences
@@ -33,16 +31,15 @@ def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
     stored = family.naming.pack(checkpoint.config, checkpoint.tensors)
     settings |= {"architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}
     entries = family.naming.entries(checkpoint.config)
-    if scales := _scales(entries, checkpoint.tensors):
+    if any(tensor.dtype == np.int8 for tensor in stored.values()):
         ignore = [
             name.removesuffix(".weight")
             for name, entry in entries.items()
-            if entry.is_layer_matrix and stored[name].dtype != torch.int8
+            if entry.is_layer_matrix and stored[name].dtype != np.int8
         ]
-        ignore += [] if "lm_head.weight_scale" in scales else ["lm_head"]
+        ignore += [] if "lm_head.weight_scale" in stored else ["lm_head"]
         layer_class = "Conv1D" if family.naming.conv1d else "Linear"
         settings["quantization_config"] = w8a8_scheme(layer_class, ignore)
-    stored |= scales
 
     def save(folder: Path) -> None:
         write_json(folder / "config.json", settings | special_ids(checkpoint))
@@ -66,14 +63,6 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     kinds.sort(key=lambda kind: kind != checkpoint.family)
     candidates = [{"model_type": kind} | FAMILIES[kind].write(config) for kind in kinds]
     return min(candidates, key=lambda settings: len(differences(config, config_from_hf(settings))))
-
-
-def _scales(entries: Mapping[str, Entry], tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    return {
-        f"{name}_scale": scale_column(lazy.join([tensors[f"{p}_scale"] for p in entry.parts]))
-        for name, entry in entries.items()
-        if all(f"{part}_scale" in tensors for part in entry.parts)
-    }
 
 
 def _write_shards(folder: Path, stored: Mapping[str, Stored]) -> None:

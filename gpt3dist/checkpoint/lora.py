@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import listed
 from gpt3dist.checkpoint.hf import full_name, read_weight_file
 from gpt3dist.checkpoint.hf_config import FAMILIES
 from gpt3dist.checkpoint.hf_files import ADAPTER_FILES
-from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
+from gpt3dist.checkpoint.lazy import FLOAT32, Index, Lazy, Stored
 from gpt3dist.checkpoint.lora_config import (
     ADAPTER_CONFIG,
     is_copied,
@@ -28,6 +26,7 @@ from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.target import deinterleaved
 from gpt3dist.checkpoint.vocabulary import grown
 from gpt3dist.errors import CheckpointError
+from gpt3dist.ops.weight import Weight
 
 _ROLES = {
     "lora_A.weight": "A",
@@ -47,20 +46,22 @@ _ROLES = {
 _KEY = re.compile(rf"(?:base_model\.model\.)?(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 _LOW_RANK = {"A", "B", "B bias", "magnitude"}
 _WORDS = "word_embeddings.weight"
-_BLOCK = 128  # output rows merged at a time
+_BLOCK = 32  # output rows merged at a time; in fp64 they stay in the L2 cache
+_SERIAL_MATMUL = 1 << 18  # multiply-adds up to which OpenBLAS keeps a matmul on one thread
 
 Parts = dict[str, Stored]  # one module's tensors by role
 
 
 def merge_lora(base: Checkpoint, folder: Path) -> Checkpoint:
     settings = read_adapter_config(folder)
-    if any(tensor.dtype == torch.int8 for tensor in base.tensors.values()):
+    if any(isinstance(tensor, Weight) for tensor in base.tensors.values()):
         raise CheckpointError("an adapter needs the float model; quantize after merging it")
     naming = FAMILIES[base.family or ("llama" if base.config.rope else "gpt2")].naming
     words, head = naming.modules["word_embeddings"], naming.modules["head"]
     modules = _read_modules(folder, naming, base)
     base = grown(deinterleaved(base), _vocabulary(modules, words, head, settings))
-    config, tensors, changed = base.config, dict(base.tensors), set()
+    tensors = {name: t for name, t in base.tensors.items() if not isinstance(t, Weight)}
+    config, changed, types = base.config, set(), {name: t.dtype for name, t in tensors.items()}
     if config.tied_head:
         # A saved base weight is the shared one, but PEFT adapts or copies each end by itself.
         for module in filter(modules.__contains__, (words, head)):
@@ -100,18 +101,15 @@ def merge_lora(base: Checkpoint, folder: Path) -> Checkpoint:
                 stored[f"{module}.bias"] = _with_bias(stored[f"{module}.bias"], parts, scale)
     for name in stored:
         changed |= entries[name].parts.keys() if stored[name] is not before[name] else set()
-
-    def stored_type(name: str) -> torch.dtype:
-        name = name if name in base.tensors else _WORDS  # a head that was tied
-        return base.computed.get(name, base.tensors[name].dtype)
-
+    types |= base.computed
+    types.setdefault("head.weight", types[_WORDS])  # a head that was tied
     return dataclasses.replace(
         base,
         saved_layout=f"{base.saved_layout}, with the adapter {folder.name}",
         adapted=True,
         config=config,
         tensors=naming.unpack(config, stored, folder),
-        computed={name: stored_type(name) for name in (*base.computed, *changed)},
+        computed={name: types[name] for name in (*base.computed, *changed)},
     )
 
 
@@ -175,32 +173,51 @@ def _scale(module: str, parts: Parts, settings: dict[str, Any], folder: Path) ->
 
 
 def _merged(module: str, weight: Stored, parts: Parts, scale: float, folder: Path) -> Lazy:
-    """`weight` is [out, in]. Fixed blocks of whole rows in fp64 keep slicing out of the bits."""
+    """`weight` + scale * B @ A as fp32, where `weight` is [out, in].
+
+    The matmul is in fp64 and in tiles that only the shapes decide, each too small for BLAS to
+    split over threads. So the bits depend neither on the slice that is read nor on thread counts.
+    """
     (outputs, inputs), rank = weight.shape, parts["A"].shape[0]
     shapes = {"A": (rank, inputs), "B": (outputs, rank)}
     for role in parts.keys() & _LOW_RANK:
         checked(f"LoRA {role} of {module}", parts[role], shapes.get(role, (outputs,)), folder)
 
-    def read(index: Index) -> Tensor:
+    width = min(max(_SERIAL_MATMUL // (_BLOCK * rank), 1), inputs)  # of a tile
+    padding = -inputs % width
+
+    def read(index: Index) -> np.ndarray:
         rows, columns = index
         first = rows.start - rows.start % _BLOCK
         span = slice(first, min(rows.stop + -rows.stop % _BLOCK, outputs))
-        base, up = weight[span, slice(None)], parts["B"][span, slice(None)].double()
-        down = lazy.whole(parts["A"]).double()
-        result = torch.empty(len(base), columns.stop - columns.start, dtype=torch.float32)
-        lengths = parts["magnitude"][span,].double() if "magnitude" in parts else None
-        for block in (slice(start, start + _BLOCK) for start in range(0, len(base), _BLOCK)):
-            merged = torch.addmm(base[block].double(), up[block], down, alpha=scale)
-            if lengths is not None:  # DoRA
-                merged *= (lengths[block] / merged.norm(dim=1))[:, None]
-            result[block] = merged[:, columns]
+        base, up = weight[span,], np.ascontiguousarray(parts["B"][span,], np.float64)
+        down = np.pad(lazy.whole(parts["A"]).astype(np.float64), ((0, 0), (0, padding)))
+        tiles = down.reshape(rank, -1, width).swapaxes(0, 1).copy()  # [tiles, rank, width]
+        lengths = parts["magnitude"][span,].astype(np.float64) if "magnitude" in parts else None
+        kept = columns if lengths is None else slice(0, inputs)  # DoRA needs whole rows
+        result = lazy.temporary((len(base), columns.stop - columns.start), FLOAT32)
+
+        def merge(task: slice) -> None:
+            for block in (slice(row, row + _BLOCK) for row in range(task.start, task.stop, _BLOCK)):
+                update = np.empty((len(up[block]), len(tiles), width))
+                np.matmul(up[block], tiles, out=update.swapaxes(0, 1))
+                merged = update.reshape(len(update), -1)[:, kept]
+                merged *= scale
+                merged += base[block, kept].astype(FLOAT32)
+                if lengths is not None:
+                    norms = np.sqrt(np.einsum("ij,ij->i", merged, merged))
+                    merged = merged[:, columns] * (lengths[block] / norms)[:, None]
+                result[block] = merged
+
+        lazy.in_threads(merge, len(base), 4 * _BLOCK)
         return result[rows.start - first : rows.stop - first]
 
-    return Lazy((outputs, inputs), torch.float32, read)
+    return Lazy((outputs, inputs), FLOAT32, read)
 
 
 def _with_bias(bias: Stored, parts: Parts, scale: float) -> Lazy:
-    def read(index: Index) -> Tensor:
-        return (bias[index].double() + scale * parts["B bias"][index].double()).float()
+    def read(index: Index) -> np.ndarray:
+        old, update = (tensor[index].astype(np.float64) for tensor in (bias, parts["B bias"]))
+        return (old + scale * update).astype(FLOAT32)
 
-    return Lazy(tuple(bias.shape), torch.float32, read)
+    return Lazy(tuple(bias.shape), FLOAT32, read)

@@ -2,8 +2,6 @@
 
 from typing import Any, Literal
 
-import torch
-
 from gpt3dist.checkpoint.hf_rope import rope_from_hf
 from gpt3dist.checkpoint.megatron_settings import Args, check_supported, refusal
 from gpt3dist.checkpoint.shapes import llama3_scaling
@@ -158,7 +156,6 @@ def args_from_config(config: GPT3Config) -> dict[str, Any]:
         "position_embedding_type": "rope" if config.rope else "learned_absolute",
         "add_position_embedding": True,
         "use_rotary_position_embeddings": config.rope is not None,
-        "params_dtype": getattr(torch, config.dtype),
         "fp16": config.dtype == "float16",
         "bf16": config.dtype == "bfloat16",
     }

@@ -33,6 +33,9 @@ def to_megatron(checkpoint: Checkpoint, tp: int) -> Target:
     ranks = core_naming(ranks=tp).cut_ranks(checkpoint.config, checkpoint.tensors)
 
     def save(folder: Path) -> None:
+        import torch
+
+        args["params_dtype"] = getattr(torch, checkpoint.config.dtype)
         common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0, "iteration": 0}
         for rank, state in enumerate(ranks):
             path = folder / "release" / f"mp_rank_{rank:02d}" / RANK_FILE

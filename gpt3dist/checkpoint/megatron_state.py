@@ -4,13 +4,12 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-import torch
-
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.megatron_args import config_from_args, zero_centered
 from gpt3dist.checkpoint.megatron_settings import Args
 from gpt3dist.checkpoint.naming import Naming, QKVOrder
+from gpt3dist.checkpoint.quantized import dequantized
 from gpt3dist.model.config import GPT3Config
 
 State = Mapping[str, Stored]
@@ -108,7 +107,7 @@ def from_megatron_state(
     where: object,
     qkv_order: QKVOrder = "grouped",
     plain_norms: tuple[str, ...] = (),
-) -> tuple[GPT3Config, dict[str, Stored]]:
+) -> tuple[GPT3Config, dict[str, lazy.Parameter]]:
     """The model in flat state dicts, one a tensor-parallel rank. Padding rows are still in it.
 
     `qkv_order` is that of a legacy model. Norms whose canonical names end with one of
@@ -138,8 +137,7 @@ def from_megatron_state(
         else:
             config = dataclasses.replace(config, tied_head=False)
     tensors = naming.unpack(config, naming.join_ranks(config, states, where), where)
-    for name in tensors if zero_centered(args) else ():
+    for name, tensor in tensors.items() if zero_centered(args) else ():
         if name.endswith("norm.weight") and not name.endswith(plain_norms):
-            # In fp32: bfloat16 would round the gain 1 + 0.003 to 1.
-            tensors[name] = lazy.elementwise(tensors[name], lambda x: x.float() + 1, torch.float32)
+            tensors[name] = lazy.plus_one(dequantized(tensor, lazy.FLOAT32))
     return config, tensors

@@ -2,17 +2,18 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import listed
-from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.lazy import FLOAT16, FLOAT32, Parameter, Stored
+from gpt3dist.checkpoint.quantized import dequantized, pop_scales
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import TensorSpec, canonical_tensors
+from gpt3dist.ops.weight import BFLOAT16, Weight
 
 # Rows of a fused QKV with n heads of size d in g groups:
 # stacked is [Q | K | V], grouped is [g, n/g + 2, d], and interleaved is [n, d, 3].
@@ -20,7 +21,7 @@ QKVOrder = Literal["stacked", "grouped", "interleaved"]
 
 _SPLIT_AXES = {"heads", "kv_heads", "ffn", "vocabulary"}
 MOST_LAYERS = 4096
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_STORED_TYPES = (FLOAT32, BFLOAT16, FLOAT16, np.int8)
 
 
 @dataclass(frozen=True)
@@ -85,27 +86,43 @@ class Naming:
 
     def unpack(
         self, config: GPT3Config, stored: Mapping[str, Stored], where: object
-    ) -> dict[str, Stored]:
-        """Canonical tensors from `stored`, which must hold the model's tensors and no others."""
-        entries = self.entries(config)
-        tensors: dict[str, Stored] = {}
+    ) -> dict[str, Parameter]:
+        """Canonical tensors from `stored`, which must hold the model's tensors and no others.
+
+        An int8 matrix comes with the tensors of its scales, and becomes a Weight.
+        """
+        entries, stored = self.entries(config), dict(stored)
+        scales = {
+            name: pop_scales(name, sum(entry.rows), stored)
+            for name, entry in entries.items()
+            if name in stored and stored[name].dtype == np.int8 and len(entry.axes) == 2
+        }
         check_names(entries, stored, where)
+        tensors: dict[str, Parameter] = {}
         for name, entry in entries.items():
             tensor = checked(name, stored[name], entry.shape, where)
+            if tensor.dtype == np.int8 and name not in scales:
+                raise CheckpointError(f"{name} in {where} is int8, which only a matrix can be")
             tensor = lazy.transposed(tensor) if entry.transposed else tensor
-            if (order := self._row_order(config, entry)) is not None:
-                position = np.empty_like(order)
-                position[order] = np.arange(len(order))
-                tensor = lazy.take_rows(tensor, position)
-            tensors.update(zip(entry.parts, lazy.split(tensor, entry.rows), strict=True))
+            parts = self._split(config, entry, tensor)
+            tensors |= parts
+            if name in scales:
+                rows = self._split(config, entry, scales[name])
+                tensors |= {part: Weight("int8", parts[part], rows[part]) for part in parts}
         return tensors
 
-    def pack(self, config: GPT3Config, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    def pack(self, config: GPT3Config, tensors: Mapping[str, Parameter]) -> dict[str, Stored]:
+        """The inverse of `unpack`. Scales are named as in compressed-tensors."""
         stored = {}
         for name, entry in self.entries(config).items():
-            tensor = lazy.join([tensors[part] for part in entry.parts])
-            if (order := self._row_order(config, entry)) is not None:
-                tensor = lazy.take_rows(tensor, order)
+            parts = [tensors[part] for part in entry.parts]
+            weights = [part for part in parts if isinstance(part, Weight)]
+            if len(weights) == len(parts):
+                stored[f"{name}_scale"] = self._fuse(config, entry, [w.scales for w in weights])
+                values = [weight.values for weight in weights]
+            else:  # a fused tensor cannot be partly int8
+                values = [dequantized(part, np.dtype(config.dtype)) for part in parts]
+            tensor = self._fuse(config, entry, values)
             stored[name] = lazy.transposed(tensor) if entry.transposed else tensor
         return stored
 
@@ -136,7 +153,7 @@ class Naming:
         return ranks[0][name].shape[0] * len(ranks)
 
     def cut_ranks(
-        self, config: GPT3Config, tensors: Mapping[str, Stored]
+        self, config: GPT3Config, tensors: Mapping[str, Parameter]
     ) -> list[dict[str, Stored]]:
         """Each rank's stored tensors, from canonical ones."""
         sizes = {
@@ -158,6 +175,15 @@ class Naming:
                 for rank, piece in zip(ranks, lazy.split(stored[name], pieces, dim), strict=True):
                     rank[name] = piece
         return ranks
+
+    def _fuse(self, config: GPT3Config, entry: Entry, parts: Sequence[Any]) -> Stored:
+        order = self._row_order(config, entry)
+        return lazy.join(parts) if order is None else lazy.take_rows(lazy.join(parts), order)
+
+    def _split(self, config: GPT3Config, entry: Entry, fused: Stored) -> dict[str, Stored]:
+        if (order := self._row_order(config, entry)) is not None:
+            fused = lazy.take_rows(fused, np.argsort(order))
+        return dict(zip(entry.parts, lazy.split(fused, entry.rows), strict=True))
 
     def _row_order(self, config: GPT3Config, entry: Entry) -> np.ndarray | None:
         """For each stored row, its place among the joined parts; None if that is its own."""
@@ -186,8 +212,8 @@ def checked(name: str, tensor: Stored, shape: tuple[int, ...], where: object) ->
             f"{name} in {where} has shape {list(tensor.shape)}, "
             f"but the model's settings make it {list(shape)}"
         )
-    if tensor.dtype == torch.float64:
-        return lazy.cast(tensor, torch.float32)
-    if tensor.dtype not in (*_FLOATS, torch.int8):
+    if tensor.dtype == np.float64:
+        return lazy.cast(tensor, FLOAT32)
+    if tensor.dtype not in _STORED_TYPES:
         raise CheckpointError(f"{name} in {where} is {tensor.dtype}, which is not supported")
     return tensor

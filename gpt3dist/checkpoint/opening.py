@@ -8,9 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-
-from gpt3dist.arguments import StrPath, dtype_name
+from gpt3dist.arguments import StrPath
 from gpt3dist.checkpoint.files import listed, read_json
 from gpt3dist.checkpoint.hf import read_hf
 from gpt3dist.checkpoint.locate import Revision, resolve, resolve_adapter, resolve_tokenizer
@@ -25,6 +23,7 @@ from gpt3dist.checkpoint.shapes import PRESET_PREFIX
 from gpt3dist.checkpoint.versions import one_version
 from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized, without_zero_rows
 from gpt3dist.errors import CheckpointError
+from gpt3dist.ops.weight import Weight
 from gpt3dist.text import Tokenizer, has_tokenizer, load_tokenizer
 
 
@@ -165,16 +164,14 @@ def _with_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Checkpoint:
 
 
 def _with_stored_types(checkpoint: Checkpoint) -> Checkpoint:
+    """The config with the `dtype` and `quantization` that the tensors turn out to have."""
     tensors = checkpoint.tensors
-    int8 = {name for name, tensor in tensors.items() if tensor.dtype == torch.int8}
-    for name in int8:
-        if f"{name}_scale" not in tensors:
-            raise CheckpointError(f"{name} is int8 and has no scale")
+    floats = {name: t.dtype for name, t in tensors.items() if not isinstance(t, Weight)}
+    # Norms are often kept in more bits than the rest, so a matrix decides if there is one.
     candidates = ("layers.0.mlp.up.weight", "word_embeddings.weight", "final_norm.weight")
-    name = next(name for name in candidates if name not in int8)
-    dtype = checkpoint.computed.get(name, tensors[name].dtype)
+    name = next(name for name in candidates if name in floats)
     types: dict[str, Any] = {
-        "dtype": dtype_name(dtype),
-        "quantization": "int8" if int8 else None,
+        "dtype": checkpoint.computed.get(name, floats[name]).name,
+        "quantization": next((t.format for t in tensors.values() if isinstance(t, Weight)), None),
     }
     return dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, **types))

@@ -5,8 +5,6 @@ import functools
 import zlib
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.hf_config import config_from_hf
@@ -25,21 +23,23 @@ _END_OF_TEXT = 256  # in the byte tokenizer
 def read_preset(name: str) -> Checkpoint:
     settings = PRESETS[name]
     config = dataclasses.replace(config_from_hf(settings), dtype=settings["dtype"])
-    dtype, specs = getattr(torch, config.dtype), canonical_tensors(config)
+    dtype, specs = np.dtype(config.dtype), canonical_tensors(config)
     length = _STARTS + (_ROW_STEP + 1) * max(max(spec.shape) for spec in specs.values())
     # 0.02 at GPT-2's width. Two layers need more before the context shows in their output.
     deviation = (1.6 if name == "tiny" else 0.55) * config.hidden_size**-0.5
 
     @functools.cache
-    def pool() -> Tensor:
+    def pool() -> np.ndarray:
         noise = np.random.RandomState(0).standard_normal(length)  # this stream is frozen
-        return torch.from_numpy(noise * deviation).to(dtype)
+        return lazy.bits((noise * deviation).astype(np.float32).astype(dtype))
 
     def tensor(key: str, shape: tuple[int, ...]) -> lazy.Lazy:
-        start, strides = zlib.crc32(key.encode()) % _STARTS, (_ROW_STEP, 1)[-len(shape) :]
-        noise = lazy.Lazy(shape, dtype, lambda at: pool().as_strided(shape, strides, start)[at])
-        gain = key.endswith("norm.weight")
-        return lazy.elementwise(noise, lambda part: part + 1, dtype) if gain else noise
+        start = zlib.crc32(key.encode()) % _STARTS * dtype.itemsize
+        strides = (_ROW_STEP * dtype.itemsize, dtype.itemsize)[-len(shape) :]
+        noise = lazy.Lazy(
+            shape, dtype, lambda at: np.ndarray(shape, dtype, pool(), start, strides)[at]
+        )
+        return lazy.plus_one(noise, dtype) if key.endswith("norm.weight") else noise
 
     return Checkpoint(
         format="random",

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gpt3dist.checkpoint import lazy
-from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
-from gpt3dist.checkpoint.naming import Entry
+from gpt3dist.checkpoint.lazy import FLOAT32, Index, Lazy, Parameter, Stored
 from gpt3dist.errors import CheckpointError, unsupported
+from gpt3dist.ops.weight import Weight
 
 
 def check_scheme(scheme: Mapping[str, Any]) -> None:
@@ -41,82 +40,60 @@ def check_scheme(scheme: Mapping[str, Any]) -> None:
                 raise unsupported(f"quantization_config {side}.num_bits", bits)
 
 
-def pop_scales(entries: Mapping[str, Entry], stored: dict[str, Stored]) -> dict[str, Stored]:
-    """Takes the scales of int8 weights out of `stored`, as canonical `weight_scale` tensors.
+def pop_scales(name: str, outputs: int, stored: dict[str, Stored]) -> Lazy:
+    """Takes the scales of the int8 matrix `name` out of `stored`, as [outputs, 1] in fp32.
 
     Activations get their scales as they are computed, so stored ones are dropped.
     """
-    scales: dict[str, Stored] = {}
-    for name, entry in entries.items():
-        if name not in stored or stored[name].dtype != torch.int8:
-            continue
-        module, outputs = name.removesuffix(".weight"), sum(entry.rows)
-        found = [key for key in (f"{name}_scale", f"{module}.dequant_scale") if key in stored]
-        if not found:
-            raise CheckpointError(f"{name} is int8, but {name}_scale is missing")
-        scale = stored.pop(found[0])
-        if tuple(scale.shape) not in ((), (1,), (1, 1), (outputs,), (outputs, 1)):
-            raise CheckpointError(
-                f"{found[0]} has shape {list(scale.shape)}; expected [{outputs}, 1] or one value"
-            )
-        divisor = stored.pop(f"{module}.quant_scale", None)
-        for key in ("input_scale", "input_zero_point", "output_scale", "output_zero_point"):
-            stored.pop(f"{module}.{key}", None)
-        zero = stored.pop(f"{name}_zero_point", None)
-        if zero is not None and lazy.whole(zero).any():
-            raise unsupported(f"{name}_zero_point", "non-zero")
-        rows = lazy.split(_per_output(scale, divisor, outputs), entry.rows)
-        scales.update(zip((f"{part}_scale" for part in entry.parts), rows, strict=True))
-    return scales
+    module = name.removesuffix(".weight")
+    found = [key for key in (f"{name}_scale", f"{module}.dequant_scale") if key in stored]
+    if not found:
+        raise CheckpointError(f"{name} is int8, but {name}_scale is missing")
+    scale, divisor = stored.pop(found[0]), stored.pop(f"{module}.quant_scale", None)
+    if scale.shape not in ((), (1,), (1, 1), (outputs,), (outputs, 1)):
+        raise CheckpointError(
+            f"{found[0]} has shape {list(scale.shape)}; expected [{outputs}, 1] or one value"
+        )
+    for key in ("input_scale", "input_zero_point", "output_scale", "output_zero_point"):
+        stored.pop(f"{module}.{key}", None)
+    zero = stored.pop(f"{name}_zero_point", None)
+    if zero is not None and lazy.whole(zero).any():
+        raise unsupported(f"{name}_zero_point", "non-zero")
 
-
-def _per_output(scale: Stored, divisor: Stored | None, outputs: int) -> Lazy:
-    def read(index: Index) -> Tensor:
-        values = lazy.whole(scale).float().flatten()
+    def read(index: Index) -> np.ndarray:
+        column = lazy.whole(scale).astype(FLOAT32).reshape(-1, 1)
         if divisor is not None:  # SmoothQuant folded the activations' scale into this one
-            values = values / lazy.whole(divisor).float().flatten()
-        return values.expand(outputs)[index].contiguous()
+            column = column / lazy.whole(divisor).astype(FLOAT32).reshape(-1, 1)
+        return np.broadcast_to(column, (outputs, 1))[index].copy()
 
-    return Lazy((outputs,), torch.float32, read)
-
-
-def dequantized(tensors: Mapping[str, Stored], dtype: torch.dtype) -> dict[str, Stored]:
-    def floats(values: Stored, scale: Stored) -> Lazy:
-        def read(index: Index) -> Tensor:
-            return (values[index] * scale[index[:1]][:, None]).to(dtype)
-
-        return Lazy(tuple(values.shape), dtype, read)
-
-    return {
-        name: floats(tensor, tensors[f"{name}_scale"]) if tensor.dtype == torch.int8 else tensor
-        for name, tensor in tensors.items()
-        if not name.endswith("_scale")
-    }
+    return Lazy((outputs, 1), FLOAT32, read)
 
 
-def quantized(name: str, weight: Stored) -> dict[str, Stored]:
-    """`weight` as int8 with a scale for each output."""
+def dequantized(tensor: Parameter, dtype: np.dtype) -> Stored:
+    """A quantized weight as floats of `dtype`. Any other tensor is returned as it is."""
+    if not isinstance(tensor, Weight):
+        return tensor
+    return lazy.cast(Lazy(tensor.shape, FLOAT32, lambda index: tensor[index].dequantize()), dtype)
+
+
+def quantized(matrix: Stored) -> Weight:
+    """`matrix` as symmetric int8, with a scale for each output that maps its peak to 127."""
+    floats = lazy.cast(matrix, FLOAT32)
 
     @functools.cache
-    def scale() -> Tensor:
-        peaks = [weight[rows].abs().amax(1).float() for rows in lazy.row_blocks(weight)]
-        return (torch.cat(peaks) / 127).clamp_min(1e-12)
+    def scales() -> np.ndarray:
+        peaks = [np.abs(floats[rows]).max(1, keepdims=True) for rows in lazy.row_blocks(floats)]
+        return np.maximum(np.concatenate(peaks) / 127, 1e-12)
 
-    def read(index: Index) -> Tensor:
-        return (weight[index].float() / scale()[index[0], None]).round().to(torch.int8)
+    def read(index: Index) -> np.ndarray:
+        return np.rint(floats[index] / scales()[index[0]]).astype(np.int8)
 
-    return {
-        name: Lazy(tuple(weight.shape), torch.int8, read),
-        f"{name}_scale": Lazy((weight.shape[0],), torch.float32, lambda index: scale()[index]),
-    }
-
-
-def scale_column(scale: Stored) -> Lazy:
-    """[out] as the [out, 1] that compressed-tensors stores."""
-    return Lazy((scale.shape[0], 1), scale.dtype, lambda index: scale[index[:1]][:, None])
+    column = Lazy((matrix.shape[0], 1), FLOAT32, lambda index: scales()[index])
+    return Weight("int8", Lazy(matrix.shape, np.dtype(np.int8), read), column)
 
 
 def w8a8_scheme(layer_class: str, ignore: list[str]) -> dict[str, Any]:
+    """The `quantization_config` of an export. `ignore` names the layers that stay float."""
     int8 = {"num_bits": 8, "type": "int", "symmetric": True}
     group = {
         "targets": [layer_class],

@@ -6,22 +6,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+import numpy as np
 
 from gpt3dist.checkpoint.fingerprint import fingerprint, further_settings
-from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.lazy import FLOAT32, Parameter, from_torch
 from gpt3dist.checkpoint.rounding import rounded
 from gpt3dist.checkpoint.versions import Files
 from gpt3dist.model.config import GPT3Config
+from gpt3dist.ops.weight import Weight
 from gpt3dist.text import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A model in the canonical naming. One in memory needs only `config` and `tensors`."""
+    """A model in the canonical naming. Indexing one of its `tensors` gives a NumPy array.
+
+    A model in memory needs only `config` and `tensors`, which may be torch tensors.
+    """
 
     config: GPT3Config
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, Parameter]
     format: str = "memory"
     saved_layout: str = "in memory"
     eos_ids: tuple[int, ...] = ()
@@ -35,21 +39,27 @@ class Checkpoint:
     family: str | None = None  # the Hugging Face model_type, if it came with one
     adapted: bool = False  # an adapter is merged into the tensors
     # Tensors that are computed while loading and not rounded yet, and their stored types.
-    computed: Mapping[str, torch.dtype] = field(default_factory=dict)
+    computed: Mapping[str, np.dtype] = field(default_factory=dict)
     # What stored jobs hashed for a config field, `eos_ids`, `bos_id`, `generation` or `tensors`,
     # where the same files now give another value.
     fingerprinted: Mapping[str, Any] = field(default_factory=dict)
     files: Files = field(default_factory=Files)  # the versions that were opened
 
-    def tensors_for(self, dtype: str, quantize: str | None = None) -> Mapping[str, Stored]:
-        """`tensors`, for a back end that keeps its matrices in `dtype` and its vectors in fp32."""
-        if quantize:  # int8 levels are unrelated to the stored values, and favour none of them
-            return self.tensors
-        return dict(self.tensors) | {
-            name: rounded(name, self.tensors[name], getattr(torch, dtype))
-            for name, stored in self.computed.items()
-            if stored != torch.float32 and len(self.tensors[name].shape) == 2
+    def __post_init__(self) -> None:
+        adapted = {
+            n: from_torch(t) for n, t in self.tensors.items() if not isinstance(t, Parameter)
         }
+        object.__setattr__(self, "tensors", {**self.tensors, **adapted})
+
+    def tensors_for(self, dtype: str, quantize: str | None = None) -> Mapping[str, Parameter]:
+        """`tensors`, for a back end that keeps its matrices in `dtype` and its vectors in fp32."""
+        tensors = dict(self.tensors)
+        # int8 levels are unrelated to the stored values, so rounding to them erases no update.
+        for name, stored in () if quantize else self.computed.items():
+            tensor = tensors[name]
+            if stored != FLOAT32 and len(tensor.shape) == 2 and not isinstance(tensor, Weight):
+                tensors[name] = rounded(name, tensor, np.dtype(dtype))
+        return tensors
 
     def load_tokenizer(self) -> Tokenizer | None:
         return self._tokenizer

@@ -6,27 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
-from gpt3dist.checkpoint.files import damaged, dense_strides, mapped, require_bytes
+from gpt3dist.checkpoint.files import damaged, dense_strides, fill, mapped, require_bytes
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.versions import HeldFile, hold
-from gpt3dist.checkpoint.writing import fill
 from gpt3dist.errors import CheckpointError
 
 _DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
+    **{f"F{bits}": f"float{bits}" for bits in (64, 32, 16)},
+    **{f"I{bits}": f"int{bits}" for bits in (64, 32, 16, 8)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "U8": "uint8",
+    "BOOL": "bool",
 }
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _MOST_DIMENSIONS = 32
@@ -70,7 +64,7 @@ class _Entry(NamedTuple):
     first: int  # bytes from the end of the header
     last: int
     name: str
-    dtype: torch.dtype
+    dtype: np.dtype
     shape: list[int]
 
 
@@ -90,14 +84,15 @@ def _entry(file: HeldFile, name: str, entry: Any) -> _Entry:
         raise ValueError(f"{name} has an impossible shape or offset")
     if code not in _DTYPES:
         raise CheckpointError(f"{name} in {file} has the unsupported number type {code!r}")
+    dtype = np.dtype(_DTYPES[code])
     too_large = math.prod(filter(None, shape)) >= 1 << 60  # even an empty tensor has strides
-    if too_large or last - first != math.prod(shape) * _DTYPES[code].itemsize:
+    if too_large or last - first != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the bytes of {name} do not match its shape")
-    return _Entry(first, last, name, _DTYPES[code], shape)
+    return _Entry(first, last, name, dtype, shape)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Stored]) -> None:
-    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    codes = {np.dtype(name): code for code, name in _DTYPES.items()}
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     places, end = [], 0
     # The widest types go first, which aligns every tensor.

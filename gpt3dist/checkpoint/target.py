@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.lazy import Stored
@@ -15,6 +14,7 @@ from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.model.rope import RopeConfig, rope_table
+from gpt3dist.ops.weight import Weight
 
 _NOT_ARITHMETIC = {
     *("dtype", "quantization", "query_key_layer_scaling", "fp32_residual"),
@@ -51,14 +51,14 @@ def conformed(checkpoint: Checkpoint, config: GPT3Config, format_name: str) -> C
             f"{format_name} cannot describe a model with {', '.join(lost)}; "
             "export to another format"
         )
-    dtype, specs = getattr(torch, checkpoint.config.dtype), canonical_tensors(config)
-    zeros = {name: lazy.constant(spec.shape, dtype, 0) for name, spec in specs.items()}
+    dtype, specs = np.dtype(checkpoint.config.dtype), canonical_tensors(config)
+    zeros = {name: lazy.zeros(spec.shape, dtype) for name, spec in specs.items()}
     return dataclasses.replace(checkpoint, config=config, tensors={**zeros, **checkpoint.tensors})
 
 
 def _same_rotation(ours: RopeConfig, theirs: RopeConfig, positions: int) -> bool:
     probes = range(positions - 1, -1, -max(positions // 8, 1))
-    same_table = torch.equal(rope_table(ours, probes), rope_table(theirs, probes))
+    same_table = np.array_equal(rope_table(ours, probes), rope_table(theirs, probes))
     return same_table and ours.interleaved == theirs.interleaved
 
 
@@ -71,7 +71,11 @@ def deinterleaved(checkpoint: Checkpoint) -> Checkpoint:
     within, tensors = np.r_[0:dims:2, 1:dims:2, dims:size], dict(checkpoint.tensors)
     for name, tensor in tensors.items():
         if ".attention.query" in name or ".attention.key" in name:  # their norms as well
-            heads = np.arange(0, tensor.shape[0], size)
-            tensors[name] = lazy.take_rows(tensor, (heads[:, None] + within).ravel())
+            rows = (np.arange(0, tensor.shape[0], size)[:, None] + within).ravel()
+            if isinstance(tensor, Weight):
+                values, scales = (lazy.take_rows(x, rows) for x in (tensor.values, tensor.scales))
+                tensors[name] = dataclasses.replace(tensor, values=values, scales=scales)
+            else:
+                tensors[name] = lazy.take_rows(tensor, rows)
     config = dataclasses.replace(config, rope=dataclasses.replace(config.rope, interleaved=False))
     return dataclasses.replace(checkpoint, config=config, tensors=tensors)

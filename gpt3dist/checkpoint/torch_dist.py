@@ -12,13 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import damaged, inside, read_json, require_bytes
 from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
-from gpt3dist.checkpoint.pickles import InertUnpickler, attributes
+from gpt3dist.checkpoint.pickles import InertUnpickler, attributes, numpy_dtype
 from gpt3dist.checkpoint.torch_file import PICKLE_FAULTS, read_torch
 from gpt3dist.checkpoint.versions import HeldFile, hold
 from gpt3dist.errors import CheckpointError, unsupported
@@ -97,9 +96,7 @@ def _sizes(values: Sequence[Any]) -> Shape:
 
 def _tensors(key: str, entry: Mapping[str, Any], places: Places) -> dict[str, Stored]:
     properties = entry["properties"].state
-    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{key} has no data type")
+    dtype = numpy_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
     size = _sizes(entry["size"])
     # FSDP lists an empty chunk for each rank that holds none of a tensor.
     listed = ((_sizes(c["offsets"]), _sizes(c["sizes"])) for c in map(attributes, entry["chunks"]))
@@ -137,7 +134,7 @@ def _cover_exactly(chunks: Mapping[Shape, Shape], size: Shape) -> bool:
     return not any(vertices.values())
 
 
-def _chunk_reader(place: Place, shape: Shape, dtype: torch.dtype) -> Callable[[Index], Tensor]:
+def _chunk_reader(place: Place, shape: Shape, dtype: np.dtype) -> Callable[[Index], np.ndarray]:
     """A chunk is a whole `torch.save` file, whose header is parsed when it is first needed."""
 
     @functools.cache
@@ -148,7 +145,7 @@ def _chunk_reader(place: Place, shape: Shape, dtype: torch.dtype) -> Callable[[I
             raise damaged(place[0], f"the chunk at byte {place[1]} is not what .metadata lists")
         return saved
 
-    def read(index: Index) -> Tensor:
+    def read(index: Index) -> np.ndarray:
         return chunk()[index] if chunk().shape == shape else chunk()[(slice(0, 1), *index)][0]
 
     return read

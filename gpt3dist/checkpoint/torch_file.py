@@ -10,13 +10,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 
-import torch
+import numpy as np
 
-from gpt3dist.checkpoint.files import damaged, mapped, reach, require_bytes
+from gpt3dist.checkpoint.files import damaged, fill, mapped, require_bytes, spanned
 from gpt3dist.checkpoint.lazy import Lazy, Stored
-from gpt3dist.checkpoint.pickles import InertUnpickler, TensorPlace, attributes
+from gpt3dist.checkpoint.pickles import InertUnpickler, TensorPlace, attributes, numpy_dtype
 from gpt3dist.checkpoint.versions import HeldFile, hold
-from gpt3dist.checkpoint.writing import fill
 from gpt3dist.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -51,12 +50,12 @@ def read_torch(path: Path | HeldFile, start: int = 0, length: int | None = None)
             content, extents = _parse(descriptor, start, length)
 
         def tensor(place: TensorPlace) -> Lazy:
-            (first, count), size = extents[place.storage.key], place.dtype.itemsize
-            end = (place.offset + reach(place.shape, place.strides)) * size
+            (first, count), dtype = extents[place.storage.key], numpy_dtype(place.dtype)
+            end = (place.offset + spanned(place.shape, place.strides)) * dtype.itemsize
             if end > count:
                 raise ValueError("a tensor lies outside its storage")
-            offset = start + first + place.offset * size
-            return mapped(file, offset, place.dtype, place.shape, place.strides)
+            offset = start + first + place.offset * dtype.itemsize
+            return mapped(file, offset, dtype, place.shape, place.strides)
 
         return _replace(content, TensorPlace, tensor)
     except CheckpointError:
@@ -76,7 +75,7 @@ def tensors_in(tree: Any) -> dict[str, Stored]:
         if entries > _MOST_ENTRIES or depth > _DEEPEST:
             raise ValueError("its state dict is too large or too deeply nested")
         for key, value in node.items():
-            if isinstance(value, Lazy | torch.Tensor):
+            if isinstance(value, Lazy):
                 found[f"{prefix}{key}"] = value
             elif isinstance(value, dict):
                 visit(value, f"{prefix}{key}.", depth + 1)
@@ -87,18 +86,20 @@ def tensors_in(tree: Any) -> dict[str, Stored]:
 
 def write_torch(path: Path, content: Mapping[str, Any]) -> None:
     """`torch.save` lays the file out around untouched memory; the values are then streamed in."""
+    import torch  # only writing needs it
+
     sources: list[Stored] = []
 
     def placeholder(tensor: Stored) -> torch.Tensor:
         sources.append(tensor)
         pages = mmap.mmap(-1, math.prod(tensor.shape) * tensor.dtype.itemsize)
-        return torch.frombuffer(pages, dtype=tensor.dtype).view(tuple(tensor.shape))
+        return torch.frombuffer(pages, dtype=getattr(torch, tensor.dtype.name)).view(tensor.shape)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     # Given a path, torch loses the cause of a failed write. Given a file, it chains it.
     with path.open("w+b") as file, torch.serialization.skip_data():
         try:
-            torch.save(_replace(content, Lazy | torch.Tensor, placeholder), file)
+            torch.save(_replace(content, Lazy | np.ndarray, placeholder), file)
         except RuntimeError as error:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
@@ -180,7 +181,7 @@ def _parse_legacy(window: mmap.mmap, lead: int) -> tuple[Any, Extents]:
     for storage in (body.storages[key] for key in keys.load()):
         if int.from_bytes(window[position : position + 8], "little") != storage.length:
             raise EOFError(f"storage {storage.key} is not at byte {position:,}")
-        count = storage.length * storage.dtype.itemsize
+        count = storage.length * numpy_dtype(storage.dtype).itemsize
         extents[storage.key] = (position + 8 - lead, count)
         position += 8 + count
     if position > len(window):

@@ -5,12 +5,11 @@ import functools
 import json
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import read_json
-from gpt3dist.checkpoint.lazy import Stored
+from gpt3dist.checkpoint.lazy import FLOAT32, Stored
 from gpt3dist.checkpoint.quantized import dequantized
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.errors import CheckpointError
@@ -25,12 +24,11 @@ def resized(checkpoint: Checkpoint, size: int) -> Checkpoint:
     if size != checkpoint.config.vocab_size:
         if size > _MOST_IDS:
             raise CheckpointError(f"a token id of {size - 1:,} is too large to be real")
-        floats = dequantized(tensors, torch.float32)
         for name in filter(tensors.__contains__, _TABLES):
-            tensors.pop(f"{name}_scale", None)
-            tensors[name] = _with_rows(floats[name], size)
-            if tensors[name].dtype != floats[name].dtype:
-                computed.setdefault(name, floats[name].dtype)
+            table = dequantized(tensors[name], FLOAT32)
+            tensors[name] = fitted = _with_rows(table, size)
+            if fitted.dtype != table.dtype:
+                computed.setdefault(name, table.dtype)
     config = dataclasses.replace(checkpoint.config, vocab_size=size)
     return dataclasses.replace(
         checkpoint, config=config, tensors=tensors, computed=computed, padded_from=None
@@ -42,7 +40,7 @@ def without_zero_rows(checkpoint: Checkpoint, size: int) -> Checkpoint:
     if size >= checkpoint.config.vocab_size:
         return checkpoint
     tables = {name: checkpoint.tensors[name] for name in _TABLES if name in checkpoint.tensors}
-    if any(table[size:,].any() for table in tables.values()):
+    if any(dequantized(table, FLOAT32)[size:,].any() for table in tables.values()):
         return checkpoint
     padded = {"vocab_size": checkpoint.config.vocab_size, "tensors": tables}
     return dataclasses.replace(
@@ -60,14 +58,14 @@ def _with_rows(table: Stored, size: int) -> Stored:
         return lazy.narrow(table, 0, size)
 
     @functools.cache
-    def mean() -> Tensor:
+    def mean() -> np.ndarray:
         # NumPy adds in one order whatever the thread count, so every rank gets the same bits.
-        blocks = (table[block].detach().float().cpu().numpy() for block in lazy.row_blocks(table))
-        total = sum(block.sum(0, dtype="float64") for block in blocks)
-        return torch.tensor(total / rows).float()
+        floats = lazy.cast(table, FLOAT32)
+        total = sum(floats[block].sum(0, dtype="float64") for block in lazy.row_blocks(floats))
+        return np.asarray(total / rows, FLOAT32)
 
     shape = (size - rows, width)
-    added = lazy.Lazy(shape, torch.float32, lambda index: mean().expand(shape)[index].clone())
+    added = lazy.Lazy(shape, FLOAT32, lambda at: np.broadcast_to(mean(), shape)[at].copy())
     return lazy.join([table, added])
 
 
@@ -79,9 +77,6 @@ def ids_with_added_tokens(folder: Path) -> int:
             listing = stream.read(1 << 20).partition('"added_tokens":')[2].lstrip()
         try:
             ids += [token["id"] for token in json.JSONDecoder().raw_decode(listing)[0]]
-        except (
-            ValueError,
-            RecursionError,
-        ):  # the list is not near the top, where the tokenizers library puts it
+        except (ValueError, RecursionError):  # the list is not near the top, its usual place
             ids += [token["id"] for token in read_json(file).get("added_tokens", ())]
     return max(ids, default=-1) + 1

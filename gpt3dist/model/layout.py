@@ -151,8 +151,6 @@ class ShardReader:
     def weight(self, module: str) -> Weight:
         name = f"{module}.weight"
         stored = self.read(name)
-        if (scale := self._tensors.get(f"{name}_scale")) is not None:  # until readers give Weights
-            return Weight("int8", stored, scale[self.shard.index(self._specs[name])[:1]][:, None])
         return stored if isinstance(stored, Weight) else Weight("float", stored)
 
     def bias(self, module: str) -> Array | None:

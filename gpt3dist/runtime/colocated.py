@@ -14,9 +14,9 @@ from concurrent import futures
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.record import Checkpoint
@@ -62,7 +62,7 @@ class ColocatedEngine(Engine):
         )
         if replaces:
             replaces.loop.drain()
-        slices: dict[str, Tensor] = {}
+        slices: dict[str, np.ndarray] = {}
         checkpoint = _copied(colocation, settings, slices)
         if replaces:
             replaces.close()
@@ -82,7 +82,9 @@ class ColocatedEngine(Engine):
         return RankZeroFrontEnd(self.executor, loop)
 
 
-def _copied(colocation: Colocation, settings: Settings, slices: dict[str, Tensor]) -> Checkpoint:
+def _copied(
+    colocation: Colocation, settings: Settings, slices: dict[str, np.ndarray]
+) -> Checkpoint:
     """Puts this rank's slices in `slices`. The engine cuts a model otherwise than Megatron does."""
     tokenizer = colocation.tokenizer
     live = colocation.model.checkpoint(
@@ -93,12 +95,12 @@ def _copied(colocation: Colocation, settings: Settings, slices: dict[str, Tensor
     for name, spec in canonical_tensors(live.config).items():
         whole = lazy.whole(live.tensors[name])
         if shard.holds(name):
-            slices[name] = whole[shard.index(spec)].clone()
+            slices[name] = whole[shard.index(spec)].copy()
         tensors[name] = lazy.Lazy(spec.shape, whole.dtype, partial(_own_slice, slices, name))
     return dataclasses.replace(live, tensors=tensors, tokenizer=tokenizer)
 
 
-def _own_slice(slices: dict[str, Tensor], name: str, index: lazy.Index) -> Tensor:
+def _own_slice(slices: dict[str, np.ndarray], name: str, index: lazy.Index) -> np.ndarray:
     if name not in slices:
         raise CheckpointError(
             "a Generator made by from_megatron cannot export its model; "

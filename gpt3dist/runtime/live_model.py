@@ -6,6 +6,7 @@ import re
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,6 +19,7 @@ from gpt3dist.checkpoint.megatron_settings import is_classified, refusal
 from gpt3dist.checkpoint.megatron_state import from_megatron_state
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.vocabulary import resized
+from gpt3dist.ops.weight import to_numpy
 
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 _OF_THE_MODEL = (
@@ -53,7 +55,7 @@ class LiveModel:
         for rank, owner, listing in listings:
             for name, (shape, dtype) in listing.items():
                 read = partial(self._broadcast, own.get(name), owner, dtype)
-                states[rank % self.tp][name] = lazy.Lazy(shape, dtype, read)
+                states[rank % self.tp][name] = lazy.Lazy(shape, np.dtype(dtype_name(dtype)), read)
         config, tensors = from_megatron_state(self._args(), states, "the megatron-core model")
         if vocab_size and vocab_size > config.vocab_size:
             raise ValueError(
@@ -76,12 +78,12 @@ class LiveModel:
 
     def _broadcast(
         self, value: Tensor | None, owner: int, dtype: torch.dtype, index: lazy.Index
-    ) -> Tensor:
+    ) -> np.ndarray:
         part = torch.empty(lazy.extent(index), dtype=dtype, device=self.device)
         if owner == dist.get_rank() and value is not None:
             part.copy_(value[index])
         dist.broadcast(part, owner, self.group)
-        return part.cpu()
+        return to_numpy(part)
 
     def _args(self) -> dict[str, Any]:
         model = self._chunks[0]

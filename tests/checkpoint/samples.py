@@ -7,10 +7,11 @@ import torch
 import transformers
 
 from gpt3dist.checkpoint import open_checkpoint
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.model.gpt3 import GPT3Model
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.reference.transfer import to_torch
+from gpt3dist.ops.weight import Weight
 from gpt3dist.parallel.group import SingleRank
 
 DATA = Path(__file__).parents[1] / "data"
@@ -54,6 +55,11 @@ def logits(source, ids=IDS):
     checkpoint = open_checkpoint(source) if isinstance(source, Path) else source
     model = GPT3Model(Shard(checkpoint.config), checkpoint.tensors, TorchBackend(), SingleRank())
     return model.eval()(torch.tensor([ids])).logits[0]
+
+
+def whole(tensor):
+    """One of a checkpoint's tensors as a torch tensor, dequantized if need be."""
+    return to_torch(tensor.dequantize() if isinstance(tensor, Weight) else tensor[()])
 
 
 def assert_same_logits(ours, theirs, ids=IDS):

@@ -9,10 +9,9 @@ import zipfile
 
 import pytest
 import torch
-from checkpoint.samples import DATA
+from checkpoint.samples import DATA, whole
 
 from gpt3dist.checkpoint import open_checkpoint
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
 from gpt3dist.errors import CheckpointError
 
@@ -154,3 +153,16 @@ def test_chunks_that_overlap_are_refused(tmp_path):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(CheckpointError, match=f"chunks of {key} do not make up"):
         open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    "nesting",
+    [pickle.TUPLE1 * 500_000, (pickle.DUP + pickle.TUPLE2) * 100, b"q\x000h\x00\x85" * 200_000],
+    ids=["deep", "doubling", "through the memo"],
+)
+def test_a_deeply_nested_key_is_refused_before_it_is_hashed(nesting, tmp_path):
+    key = pickle.EMPTY_TUPLE + nesting
+    with zipfile.ZipFile(tmp_path / "rank.pt", "w") as archive:
+        archive.writestr("rank/data.pkl", b"\x80\x02}" + key + pickle.NONE + b"s.")
+    with pytest.raises(CheckpointError, match=r"rank\.pt .*nested too deeply"):
+        read_torch(tmp_path / "rank.pt")

@@ -15,12 +15,12 @@ from checkpoint.samples import (
     logits,
     saved,
     tiny,
+    whole,
 )
 from runtime.launching import output_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpt3dist.checkpoint import Checkpoint, convert, export, hf_export, open_checkpoint, state_dict
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.model.rope import RopeConfig
@@ -144,12 +144,12 @@ def test_dtype(tmp_path):
     checkpoint = open_checkpoint(tmp_path / "half")
     assert checkpoint.config.dtype == "bfloat16"
     for name, tensor in source.tensors.items():
-        assert torch.equal(whole(checkpoint.tensors[name]), tensor.bfloat16())
+        assert torch.equal(whole(checkpoint.tensors[name]), whole(tensor).bfloat16())
 
 
 def test_a_failure_while_writing_leaves_nothing(tmp_path):
     checkpoint = in_memory(GPT)
-    checkpoint.tensors["final_norm.bias"][0] = 1e6
+    checkpoint.tensors["final_norm.bias"][()][0] = 1e6
     with pytest.raises(CheckpointError, match=r"final_norm\.bias .* too large for float16"):
         export(checkpoint, tmp_path / "out", dtype="float16")
     assert not list(tmp_path.iterdir())

@@ -18,11 +18,11 @@ from checkpoint.samples import (
     saved,
     tiny,
     truncate,
+    whole,
 )
 from safetensors.torch import load_file, save_file
 
 from gpt3dist.checkpoint import convert, open_checkpoint, resolve
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import byte_tokenizer, load_tokenizer
 
@@ -175,7 +175,7 @@ NORM = "model.layers.1.input_layernorm.weight"
         (lambda state: state.pop(NORM), f"lacks {NORM}"),
         (lambda state: state.update({"model.extra.bias": torch.ones(2)}), "holds model.extra.bias"),
         (lambda state: state.update({NORM: torch.ones(31)}), rf"{NORM} .* \[31\].* \[32\]"),
-        (lambda state: state.update({NORM: torch.ones(32).long()}), f"{NORM} .* torch.int64"),
+        (lambda state: state.update({NORM: torch.ones(32).long()}), f"{NORM} .* int64"),
     ],
 )
 def test_a_wrong_tensor_is_named(llama, change, message, tmp_path):

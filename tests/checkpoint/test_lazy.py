@@ -7,10 +7,9 @@ import sys
 
 import pytest
 import torch
-from checkpoint.samples import DATA, IDS, logits, saved
+from checkpoint.samples import DATA, IDS, logits, saved, whole
 
 from gpt3dist.checkpoint import open_checkpoint, resolve
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.errors import CheckpointError
 
 
@@ -21,16 +20,16 @@ def test_any_slice_is_that_part_of_the_whole(model):
         everything = whole(again.tensors[name])
         for _ in range(6):
             index = tuple(slice(*sorted(draw.choices(range(n + 1), k=2))) for n in tensor.shape)
-            assert torch.equal(tensor[index], everything[index])
+            assert torch.equal(whole(tensor[index]), everything[index])
         assert tensor[slice(0, 0),].shape == everything[:0].shape
 
 
 def test_conv1d_is_a_view_and_writing_to_it_leaves_the_file_alone(gpt2, tmp_path):
     key = open_checkpoint(saved(gpt2, tmp_path)).tensors["layers.0.attention.key.weight"]
     view = key[8:16, :]
-    assert view.stride() == (1, 96)
-    view.zero_()
-    assert torch.equal(key[8:16, :], gpt2.transformer.h[0].attn.c_attn.weight.T[40:48])
+    assert view.strides == (4, 4 * 96)
+    view.fill(0)
+    assert torch.equal(whole(key)[8:16], gpt2.transformer.h[0].attn.c_attn.weight.T[40:48])
 
 
 @pytest.mark.parametrize(
@@ -55,7 +54,7 @@ def test_presets_have_the_published_sizes(name, billions):
     count = sum(math.prod(tensor.shape) for tensor in tensors.values())
     assert count / 1e9 == pytest.approx(billions, rel=0.01)
     last_rows = tensors["word_embeddings.weight"][-64:, :]
-    assert len(last_rows.float().unique(dim=0)) == 64
+    assert len(whole(last_rows).float().unique(dim=0)) == 64
 
 
 def test_the_tiny_preset_heeds_its_context():

@@ -110,7 +110,7 @@ def test_merged_bits_do_not_depend_on_the_slice(pair):
     assert merged.fingerprint() != open_checkpoint(pair[0]).fingerprint()
     for name in ("layers.0.mlp.up.weight", "layers.0.mlp.down.weight"):
         for index in [(slice(5, 200), slice(0, 32)), (slice(29, 300), slice(17, 131))]:
-            assert torch.equal(merged.tensors[name][index], merged.tensors[name][:, :][index])
+            assert (merged.tensors[name][index] == merged.tensors[name][:, :][index]).all()
 
 
 def test_an_adapter_changes_a_presets_fingerprint(tmp_path):

@@ -26,10 +26,10 @@ from checkpoint.samples import (
     save_torch,
     saved,
     truncate,
+    whole,
 )
 
 from gpt3dist.checkpoint import convert, open_checkpoint
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.checkpoint.megatron import describe_megatron
 from gpt3dist.checkpoint.megatron_settings import is_classified
 from gpt3dist.checkpoint.torch_file import write_torch
@@ -168,7 +168,7 @@ def test_a_last_stage_whose_tied_head_differs_keeps_it(gpt2, tmp_path):
 def test_a_full_disk_is_reported_as_one(tmp_path):
     (tmp_path / "rank.pt").symlink_to("/dev/full")
     with pytest.raises(OSError, match="No space left"):
-        write_torch(tmp_path / "rank.pt", {f"weight{n}": torch.ones(64, 64) for n in range(200)})
+        write_torch(tmp_path / "rank.pt", {f"weight{n}": np.ones((64, 64)) for n in range(200)})
 
 
 def test_null_tokenizer_has_one_more_id(exported):

@@ -5,12 +5,10 @@ import dataclasses
 import peft
 import pytest
 import torch
-from checkpoint.samples import IDS, assert_same_logits, logits, saved, tiny
+from checkpoint.samples import IDS, assert_same_logits, logits, saved, tiny, whole
 
 from gpt3dist import Generator, GPT3Model
 from gpt3dist.checkpoint import convert, open_checkpoint
-from gpt3dist.checkpoint.lazy import whole
-from gpt3dist.checkpoint.quantized import dequantized
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -86,7 +84,7 @@ def test_16_bits_keep_the_update_running_and_exported(dtype, size, tmp_path):
     exported = whole(open_checkpoint(tmp_path / "out").tensors[QUERY])
     assert share_kept(exported, base, adapter) == pytest.approx(1, abs=0.05)
     index = slice(7, 100), slice(33, 250)
-    assert torch.equal(merged.tensors_for(dtype)[QUERY][index], exported[index])
+    assert torch.equal(whole(merged.tensors_for(dtype)[QUERY][index]), exported[index])
 
     scores = []
     for model, options in [(tmp_path / "out", {}), (base, {"lora": adapter, "tp": 2})]:
@@ -99,7 +97,7 @@ def test_16_bits_keep_the_update_running_and_exported(dtype, size, tmp_path):
 def test_int8_keeps_the_update(tmp_path):
     base, adapter, _ = base_and_adapter(tmp_path, 4e-4)
     convert(base, tmp_path / "out", lora=adapter, quantize="int8")
-    weight = dequantized(open_checkpoint(tmp_path / "out").tensors, torch.float32)[QUERY]
+    weight = open_checkpoint(tmp_path / "out").tensors[QUERY]
     assert share_kept(whole(weight), base, adapter) == pytest.approx(1, abs=0.05)
 
 

@@ -5,11 +5,10 @@ import json
 
 import pytest
 import torch
-from checkpoint.samples import assert_same_logits, assert_same_tensors, edit_json, saved
+from checkpoint.samples import assert_same_logits, assert_same_tensors, edit_json, saved, whole
 from safetensors.torch import load_file, save_file
 
 from gpt3dist.checkpoint import convert, open_checkpoint
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.errors import CheckpointError
 
 
@@ -46,7 +45,7 @@ def test_int8_weights_keep_their_own_scales(llama, scales_of, tmp_path):
     model = write_int8(llama, tmp_path / "int8", scales_of)
     checkpoint = open_checkpoint(tmp_path / "int8")
     assert (checkpoint.config.quantization, checkpoint.config.dtype) == ("int8", "float32")
-    assert checkpoint.tensors["layers.0.attention.key.weight"].dtype == torch.int8
+    assert checkpoint.tensors["layers.0.attention.key.weight"].format == "int8"
     assert_same_logits(checkpoint, model)
     convert(tmp_path / "int8", tmp_path / "again")
     assert_same_tensors(open_checkpoint(tmp_path / "again"), checkpoint)
@@ -60,13 +59,13 @@ def test_export_is_within_half_a_step(kind, request, tmp_path):
     convert(tmp_path / "float", tmp_path / "int8", quantize="int8")
     tensors = open_checkpoint(tmp_path / "int8").tensors
     for name, original in source.tensors.items():
-        values = whole(tensors[name])
-        if name.startswith("layers.") and values.ndim == 2:
-            steps = whole(original) / whole(tensors[f"{name}_scale"])[:, None]
+        if name.startswith("layers.") and len(original.shape) == 2:
+            values = whole(tensors[name].values)
+            steps = whole(original) / whole(tensors[name].scales)
             assert (values - steps).abs().max() <= 0.5
             assert (values.abs().amax(1) == 127).all()
         else:
-            assert torch.equal(values, whole(original))
+            assert torch.equal(whole(tensors[name]), whole(original))
 
 
 def test_other_schemes_and_lost_scales_are_refused(llama, tmp_path):

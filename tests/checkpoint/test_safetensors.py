@@ -6,10 +6,10 @@ import tracemalloc
 
 import pytest
 import torch
+from checkpoint.samples import whole
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.checkpoint.safetensors_file import read_safetensors
 from gpt3dist.errors import CheckpointError
 

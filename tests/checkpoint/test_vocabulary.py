@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from checkpoint.samples import edit_json, saved, tiny
+from checkpoint.samples import edit_json, saved, tiny, whole
 
 from gpt3dist import Generator
 from gpt3dist.checkpoint import convert, open_checkpoint
-from gpt3dist.checkpoint.lazy import whole
 from gpt3dist.text import byte_tokenizer, load_tokenizer
 
 TOKENS, ROWS = 257, 384

@@ -48,16 +48,23 @@ def timer(generator: Generator, workload: Workload, **changes: Any) -> Callable[
 
 
 def startup() -> Rows:
-    def first_token(tp: int) -> float:
-        start = time.perf_counter()
-        line = [*COMMAND, "generate", f"--tp={tp}", "--prompt=Hi", "--temperature=0"]
-        with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
-            run.stdout.read(len("Hi") + 1)
-            return time.perf_counter() - start
+    """Whole runs of one token, from a warm page cache. `import torch` calibrates the machine."""
 
-    for tp in 1, 8:
-        median = statistics.median(first_token(tp) for _ in range(5))
-        yield f"First token at tp {tp}", f"{median:.2f} s"
+    def timed(*line: str) -> Callable[[], float]:
+        return partial(seconds, partial(subprocess.run, line, capture_output=True, check=True))
+
+    import_torch = timed(sys.executable, "-c", "import torch")
+    one_token = "--prompt=Hi", "--temperature=0", "--max-new-tokens=1"
+    script = sys.executable, str(Path(__file__).with_name("generate.py")), *one_token
+    large = f"--model={SMOLLM.format('1.7B')}", "--quantize=int8"
+    for title, run in (
+        ("GPT-2, tools/generate.py", timed(*script)),
+        ("GPT-2", timed(*COMMAND, "generate", *one_token)),
+        ("GPT-2 at tp 8", timed(*COMMAND, "generate", *one_token, "--tp=8")),
+        ("SmolLM2-1.7B in int8", timed(*COMMAND, "generate", *one_token, *large)),
+    ):
+        run()  # downloads the model, and reads it into the page cache
+        yield f"One token / import torch, {title}", ratio(run, import_torch, turns=5)
 
 
 def peak_memory(line: list[str]) -> float:
@@ -75,6 +82,8 @@ def peak_memory(line: list[str]) -> float:
 
 
 def memory() -> Rows:
+    import_torch = [sys.executable, "-c", "import torch"]
+    yield "Peak memory of import torch", f"{peak_memory(import_torch):,.0f} MiB"
     for tp in 1, 2, 8:
         options = ["--prompt=Hi", "--max-new-tokens=128", "--ignore-eos"]
         peak = peak_memory([*COMMAND, "generate", f"--tp={tp}", *options])

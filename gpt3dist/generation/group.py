@@ -57,6 +57,7 @@ class SequenceGroup(ABC):
 
     rereads_logits = False  # in `update`, so no later step may have overwritten them
     overlap_pages = 0  # needed beyond `pages_needed` while it is in two steps at once
+    arrival = 0  # its place in the order in which the scheduler took the groups
     _prompt_table: PageTable
     _to_recompute: list[array]  # each sequence's generated tokens but the last
 
@@ -65,6 +66,7 @@ class SequenceGroup(ABC):
     ) -> None:
         self.request, self.prompt, self.params = request, request.prompt, request.params
         self.kv, self.width = kv, width  # rows in a decoding step, at most
+        self.first_width = width  # `width` falls as samples finish
         self.most_pages = most_pages(request, width)
         self.finished = False
         # Up to this many generated tokens, nothing ends the sequences or interrupts their decoding.
@@ -76,6 +78,11 @@ class SequenceGroup(ABC):
         elif rope and rope.recomputes:
             self.horizon = min(self.horizon, rope.length + 1 - len(self.prompt))
         self._start_prefill([])
+
+    @property
+    def generated(self) -> int:
+        """The length of its first continuation so far."""
+        return next((len(tokens) for tokens, _ in self._sequences()), 0)
 
     def pages_needed(self, pages_each: int) -> int:
         """New pages for its uncomputed tokens, and for each sequence to grow by `pages_each`."""

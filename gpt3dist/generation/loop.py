@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,6 +107,7 @@ class Loop:
     def _step(self) -> None:
         """Schedule, execute, update."""
         scheduler, executor, in_flight = self._scheduler, self._executor, self._in_flight
+        started = time.perf_counter()
         if scheduler.make_room(can_preempt=not in_flight):
             if self._speculator:
                 self._speculator.propose(scheduler.running)
@@ -123,6 +125,7 @@ class Loop:
             return
         in_flight.popleft()
         self._steps, self._rows = self._steps + 1, self._rows + step.rows
+        scheduler.note_time(step, time.perf_counter() - started)
 
         scheduler.update(step, output, next_step)
         if self._speculator:

@@ -1,8 +1,11 @@
 """Continuous batching: which groups run, and which of their rows make the next step."""
 
+import itertools
+from bisect import insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from gpt3dist.errors import EngineError, NoRoomError
 from gpt3dist.generation.beams import BeamGroup
@@ -19,6 +22,13 @@ from gpt3dist.ops.plan import PAGE_TOKENS
 # A step adds at most one page to a sequence. Admission leaves room for two, so that a page's worth
 # of steps passes before it can lead to a preemption.
 _STEP_PAGES, _ADMISSION_PAGES = 1, 2
+# A call's first group keeps its place for this many tokens, which its admission left room for.
+_PROTECTED_TOKENS = _ADMISSION_PAGES * PAGE_TOKENS
+# Beside a stream, a step aims at this time: a reader notices a pause from about 0.25 s on.
+_STREAM_STEP_SECONDS = 0.2
+_SMALLEST_CHUNK = 64  # below this many rows, a step's time goes to reading the weights
+
+_arrival = attrgetter("arrival")
 
 
 def _width(request: Request, capacity: Capacity) -> int:
@@ -37,18 +47,34 @@ def check_fits(request: Request, capacity: Capacity) -> None:
         raise NoRoomError(pages * PAGE_TOKENS, capacity.pages * PAGE_TOKENS)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
-    """Waiting work. A request becomes groups only when it is next, since they take memory."""
+    """Prompts submitted together. A request becomes groups, which take memory, when it is next."""
 
     requests: deque[Request]
     groups: deque[SequenceGroup] = field(default_factory=deque)
+    load: int = 0  # its share of the batch: see Scheduler._load_of
+    prefilled: int = 0  # rows so far
+
+
+@dataclass
+class _Room:
+    """What the running groups leave for others."""
+
+    rows: int  # with logits, in a step
+    pages: int
+
+    def take(self, group: SequenceGroup) -> None:
+        self.rows -= group.width
+        self.pages -= group.pages_needed(_ADMISSION_PAGES)
 
 
 class Scheduler:
     """Admits groups on their present need, and preempts the newest when pages run out.
 
-    The oldest group is never preempted for pages and fits alone, so it always finishes.
+    Older groups come first, except that a new call's first group may displace others for its first
+    few tokens. The oldest group is never displaced or preempted for pages, and it fits alone, so it
+    finishes; each group becomes the oldest in turn, so none starves.
     """
 
     def __init__(self, executor: Executor) -> None:
@@ -57,27 +83,38 @@ class Scheduler:
         self.kv = KVCacheManager(self.capacity.pages)
         self.running: list[SequenceGroup] = []  # oldest first
         self.preemptions = 0
-        self._preempted: deque[SequenceGroup] = deque()  # oldest first, and newer than `running`
-        self._calls: deque[_Call] = deque()  # they take turns
+        self._waiting: list[SequenceGroup] = []  # preempted, or short of room; oldest first
+        self._new_calls: deque[_Call] = deque()
+        self._calls: deque[_Call] = deque()  # started ones with more prompts; they take turns
+        self._call_of: dict[SequenceGroup, _Call] = {}  # of each running or waiting group
+        self._protected: set[SequenceGroup] = set()  # calls' first groups, until preempted
+        self._arrivals = itertools.count()
+        self._load = 0  # of all calls
+        # A call with less than its share of a full batch goes beyond it, up to this load.
+        self._max_load = 2 * self.capacity.batch
         self._most_pages = 0  # that the running groups could grow to
+        self._room: _Room | None = None  # while admitting; worked out when first needed
         self._some_done = False  # a running group may have finished or been cancelled
+        self._draining = False  # a preemption waits for the steps in flight
+        self._by_fewest_rows = False  # the order of prefill, which alternates
+        self._rows_a_second = 0.0  # of the last step with a sizeable chunk of prompt
         # Halved when a step runs out of working memory, and raised again as groups finish.
-        self._max_groups, self._max_prefill = self.capacity.batch, self.capacity.prefill
+        self._max_groups, self._max_prefill = self._max_load, self.capacity.prefill
 
     def __bool__(self) -> bool:
-        return bool(self.running or self._preempted or self._calls)
+        return bool(self._call_of or self._new_calls or self._calls)
 
     def __iter__(self) -> Iterator[Request]:
-        yield from (group.request for group in (*self.running, *self._preempted))
-        for call in self._calls:
+        yield from (group.request for group in self._call_of)
+        for call in (*self._new_calls, *self._calls):
             yield from (group.request for group in call.groups)
             yield from call.requests
 
     def add(self, requests: list[Request]) -> None:
         if not self:
-            self._max_groups, self._max_prefill = self.capacity.batch, self.capacity.prefill
+            self._max_groups, self._max_prefill = self._max_load, self.capacity.prefill
         if requests:
-            self._calls.append(_Call(deque(requests)))
+            self._new_calls.append(_Call(deque(requests)))
 
     def make_room(self, can_preempt: bool) -> bool:
         """Retire, preempt and admit groups, so that each running one has the pages for a step.
@@ -90,9 +127,10 @@ class Scheduler:
             if not can_preempt:
                 return False
             self.preempt_newest()
-        if (self._preempted or self._calls) and len(self.running) < self._max_groups:
-            self._admit()
-        return True
+        self._draining = False
+        if self._waiting or self._new_calls or self._calls:
+            self._admit(can_preempt)
+        return not self._draining
 
     def schedule(self) -> SchedulerOutput | None:
         """The next step, after `make_room`. None if no group has rows for it."""
@@ -103,6 +141,8 @@ class Scheduler:
 
         The rows of sequences that turn out to have finished are ignored.
         """
+        if self._draining:
+            return None
         groups = [group for group in self.running if group.in_flight]
         extra = sum([group.overlap_pages for group in groups])
         if any(group.rereads_logits for group in groups) or (
@@ -133,12 +173,13 @@ class Scheduler:
                 if not group.finished:
                     group.request_tokens(next_step)
 
+    def note_time(self, step: SchedulerOutput, seconds: float) -> None:
+        if step.prefill_rows >= _SMALLEST_CHUNK // 2:
+            self._rows_a_second = step.rows / seconds
+
     def preempt_newest(self) -> None:
-        """With no step in flight. The group is recomputed before any new one is admitted."""
-        group = self.running.pop()
-        self._release(group)
-        self._preempted.appendleft(group)
-        self.preemptions += 1
+        """With no step in flight."""
+        self._preempt(self.running[-1])
 
     def recover(self, lost_steps: list[SchedulerOutput], message: str) -> None:
         """After a step ran out of working memory: start the groups over, in smaller steps.
@@ -158,7 +199,7 @@ class Scheduler:
         self.kv.clear_prefix_cache()  # it lists the pages that the lost steps were to fill
 
     def _fill(self, step: SchedulerOutput) -> SchedulerOutput | None:
-        """Add decoding rows first, then chunks of prompts in order of arrival."""
+        """Add decoding rows first, then chunks of prompts."""
         capacity, prefilling = self.capacity, []
         share = capacity.rows
         if capacity.depth > 1:  # each pipeline stage gets a microbatch
@@ -168,17 +209,38 @@ class Scheduler:
                 prefilling.append(group)
             elif not group.in_flight and step.rows < share:
                 group.decode(step)
-        decode_rows = step.rows
+        if prefilling:
+            self._add_prefill(step, prefilling)
+        return step if step.rows else None
+
+    def _add_prefill(self, step: SchedulerOutput, groups: list[SequenceGroup]) -> None:
+        """Steps serve in turn the oldest groups, and the calls that would have had the fewest rows."""
+        capacity, call_of, decode_rows = self.capacity, self._call_of, step.rows
+        row_limit = decode_rows + self._max_prefill
+        if shared := call_of[groups[0]].load < self._load:  # with another call
+            self._by_fewest_rows = not self._by_fewest_rows
+            if self._by_fewest_rows:
+                groups.sort(key=lambda group: call_of[group].prefilled + len(group.prompt))
+            if any(group.request.on_chunk and not group.prefilling for group in self.running):
+                rows = int(self._rows_a_second * _STREAM_STEP_SECONDS / capacity.depth)
+                # However many streams there are, prompts get as many rows as they do.
+                row_limit = min(
+                    row_limit, max(rows, decode_rows + max(_SMALLEST_CHUNK, decode_rows))
+                )
         scored_limit = min(len(step.outputs) + capacity.batch, capacity.outputs)
-        for group in prefilling:
-            room = decode_rows + self._max_prefill - step.rows
+        for group in groups:
+            room = row_limit - (rows := step.rows)
             if group.request.scoring:  # each row has logits, which are large
                 room = min(room, scored_limit - len(step.outputs))
             if room <= 0 or len(step.outputs) == capacity.outputs:
                 break
+            if shared and room > PAGE_TOKENS:  # whole pages, so that calls can share a prefix
+                room -= room % PAGE_TOKENS
             group.prefill(step, room)
+            call_of[group].prefilled += step.rows - rows
+            if group.prefilling:
+                break
         step.prefill_rows = step.rows - decode_rows
-        return step if step.rows else None
 
     def _spare_pages(self, pages_each: int) -> int:
         needed = sum([group.pages_needed(pages_each) for group in self.running])
@@ -195,49 +257,134 @@ class Scheduler:
             if group.finished or group.request.future.done():
                 group.finished = True
                 self._release(group)
-                self._max_groups = min(self._max_groups + 1, self.capacity.batch)
+                self._forget(group)
+                self._max_groups = min(self._max_groups + 1, self._max_load)
                 self._max_prefill = min(self._max_prefill + PAGE_TOKENS, self.capacity.prefill)
             else:
                 running.append(group)
         self.running = running
+        for group in [group for group in self._waiting if group.request.future.done()]:
+            self._waiting.remove(group)
+            self._forget(group)
+
+    def _preempt(self, group: SequenceGroup) -> None:
+        self.running.remove(group)
+        self._release(group)
+        insort(self._waiting, group, key=_arrival)
+        self.preemptions += 1
 
     def _release(self, group: SequenceGroup) -> None:
         group.free()
         self._most_pages -= group.most_pages
+        self._protected.discard(group)
 
-    def _admit(self) -> None:
-        capacity, spare = self.capacity, None
-        widths = [group.width for group in self.running]
-        # A very wide group counts as half a batch, so that it never shuts the others out.
-        load, rows = sum([min(width, capacity.batch // 2) for width in widths]), sum(widths)
-        while queue := self._preempted or self._next_call_groups():
-            group = queue[0]
-            if not group.request.future.done():
-                full = load >= capacity.batch or len(self.running) >= self._max_groups
-                if full or rows + group.width > capacity.outputs:
+    def _forget(self, group: SequenceGroup) -> None:
+        load = self._load_of(group)
+        self._call_of.pop(group).load -= load
+        self._load -= load
+
+    def _load_of(self, group: SequenceGroup) -> int:
+        """A very wide group counts as half a batch, so that it never shuts the others out."""
+        return min(group.first_width, self.capacity.batch // 2) or 1
+
+    def _admit(self, can_preempt: bool) -> None:
+        """Waiting groups first, then new calls, then the next prompts of the others."""
+        self._room = None
+        while self._waiting and self._start(self._waiting[0], can_preempt, is_new=False):
+            pass
+        while self._new_calls and self._load < self._max_load and not self._draining:
+            if group := self._next_group(self._new_calls[0]):
+                if self._start(group, can_preempt, is_new=True):
+                    self._protected.add(group)
+                elif self._draining:  # it is tried again once the steps in flight have ended
+                    self._waiting.remove(group)
+                    self._forget(group)
+                    self._new_calls[0].groups.appendleft(group)
                     return
-                if self._most_pages + group.most_pages > self.kv.size:
-                    spare = self._spare_pages(_ADMISSION_PAGES) if spare is None else spare
-                    if (spare := spare - group.pages_needed(_ADMISSION_PAGES)) < 0:
-                        return
-                load, rows = load + min(group.width, capacity.batch // 2), rows + group.width
-                self._most_pages += group.most_pages
-                self.running.append(group)
-                group.request.future.add_done_callback(self._note_done)
-            queue.popleft()
-            if queue is not self._preempted and ((call := self._calls.popleft()).requests or queue):
+            if (call := self._new_calls.popleft()).requests or call.groups:
                 self._calls.append(call)
+        while not self._waiting and (turn := self._next_call()):
+            if group := self._next_group(turn):
+                self._start(group, can_preempt, is_new=False)
+            if turn.requests or turn.groups:
+                self._calls.append(turn)
 
-    def _next_call_groups(self) -> deque[SequenceGroup] | None:
-        """The waiting groups of the call whose turn it is."""
-        if not self._calls:
+    def _next_call(self) -> _Call | None:
+        """Takes the started call with the least load, if that may have another group."""
+        batch = self.capacity.batch
+        if not self._calls or self._load >= self._max_load - batch // 2:  # the rest is for new ones
             return None
-        call = self._calls[0]
+        call = min(self._calls, key=attrgetter("load"))
+        if self._load >= batch and call.load >= max(batch // self._count_calls(), 1):
+            return None
+        self._calls.remove(call)
+        return call
+
+    def _count_calls(self) -> int:
+        return len({*self._call_of.values(), *self._calls})
+
+    def _next_group(self, call: _Call) -> SequenceGroup | None:
+        """Moves the call's next group to the end of the waiting ones."""
+        while call.groups and call.groups[0].request.future.done():
+            call.groups.popleft()
+        while call.requests and not call.groups:
+            if not (request := call.requests.popleft()).future.done():
+                call.groups += self._groups(request)
+                request.future.add_done_callback(self._note_done)
         if not call.groups:
-            while len(call.requests) > 1 and call.requests[0].future.done():
-                call.requests.popleft()  # a cancelled call's prompts need no groups
-            call.groups += self._groups(call.requests.popleft())
-        return call.groups
+            return None
+        group = call.groups.popleft()
+        group.arrival, self._call_of[group] = next(self._arrivals), call
+        call.load += self._load_of(group)
+        self._load += self._load_of(group)
+        self._waiting.append(group)
+        return group
+
+    def _start(self, group: SequenceGroup, can_preempt: bool, is_new: bool) -> bool:
+        """Run a waiting group, if it fits or can displace others."""
+        if len(self.running) >= self._max_groups:
+            return False
+        if not self._fits(group):
+            if not (victims := self._victims(group, is_new)):
+                return False
+            if not can_preempt:
+                self._draining = True
+                return False
+            while not self._fits(group):
+                if not victims:  # they shared pages with the groups that stay
+                    return False
+                self._preempt(victims.pop())
+                self._room = None
+        assert self._room
+        self._room.take(group)
+        self._waiting.remove(group)
+        insort(self.running, group, key=_arrival)
+        self._most_pages += group.most_pages
+        return True
+
+    def _fits(self, group: SequenceGroup) -> bool:
+        if self._room is None:
+            rows = self.capacity.outputs - sum([other.width for other in self.running])
+            self._room = _Room(rows, self._spare_pages(_ADMISSION_PAGES))
+        cannot_run_out = self._most_pages + group.most_pages <= self.kv.size
+        has_pages = cannot_run_out or group.pages_needed(_ADMISSION_PAGES) <= self._room.pages
+        return has_pages and group.width <= self._room.rows
+
+    def _victims(self, group: SequenceGroup, is_new: bool) -> list[SequenceGroup]:
+        """The running groups that `group` may displace, oldest first; none if that is no use."""
+        assert self._room
+        needed = group.pages_needed(_ADMISSION_PAGES)
+        if group is min(self._waiting[:1] + self.running[:1], key=_arrival):  # the oldest of all
+            return self.running[:]
+        if is_new and needed <= self.kv.size // self._count_calls():  # within its call's share
+            others = self.running[1:]
+        else:
+            others = [other for other in self.running if other.arrival > group.arrival]
+        others = [o for o in others if o not in self._protected or o.generated >= _PROTECTED_TOKENS]
+        pages = sum([self.kv.held_by(o) + o.pages_needed(_ADMISSION_PAGES) for o in others])
+        rows = sum([other.width for other in others])
+        enough = needed <= self._room.pages + pages and group.width <= self._room.rows + rows
+        return others if enough else []
 
     def _groups(self, request: Request) -> list[SequenceGroup]:
         kv, rope = self.kv, self._rope

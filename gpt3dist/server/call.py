@@ -20,6 +20,7 @@ class Work:
     options: dict[str, Any]  # checked
     new_tokens: int  # at most, for each sequence; 0 if nothing is to be generated
     score: bool  # whether the prompts' own log-probabilities are wanted
+    open_ended: bool = False  # `new_tokens` is what there is room for, not what was asked for
 
     def reply_tokens(self, context: int) -> int:
         """At worst."""

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from typing import Any
 
+from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generator import Generator
 from gpt3dist.server.call import Work
@@ -47,6 +48,8 @@ class Job:
     def __init__(self, notifier: StreamNotifier) -> None:
         self.generated = 0  # tokens handed over so far
         self.first_chunk_at: float | None = None
+        self.most_tokens: int | None = None  # of the reply, with its top_logprobs
+        self._reply_tokens = 0
         self._notifier, self._loop = notifier, asyncio.get_running_loop()
         self._news, self._announced, self._cancelled = asyncio.Event(), False, False
         self._chunks: deque[tuple[int, Chunk]] = deque()
@@ -60,7 +63,7 @@ class Job:
                 top = work.options.get("top_logprobs")
                 self._scoring = generator.submit(work.prompts, score=True, top_logprobs=top)
             if work.new_tokens:
-                on_chunk = self._on_chunk if stream else None
+                on_chunk = self._on_chunk if stream else self._count if self.most_tokens else None
                 self._generating = generator.submit(work.prompts, on_chunk=on_chunk, **work.options)
             for future in self._scoring + self._generating:
                 future.add_done_callback(self._on_done)
@@ -101,7 +104,19 @@ class Job:
             self._news.clear()
         return [result for future in futures for result in future.result()]
 
+    def _count(self, index: int, chunk: Chunk) -> None:
+        self._reply_tokens += len(chunk.tokens) + sum(map(len, chunk.top_logprobs or ()))
+        if self.most_tokens and self._reply_tokens > self.most_tokens:
+            raise ArgumentError(
+                f"the reply grew past the limit of {self.most_tokens:,} tokens and top_logprobs; "
+                "set ",
+                Argument("max_tokens"),
+                ", or split the request",
+            )
+
     def _on_chunk(self, index: int, chunk: Chunk) -> None:
+        if self.most_tokens:
+            self._count(index, chunk)
         self._chunks.append((index, chunk))
         if not self._announced:
             self._announced = True

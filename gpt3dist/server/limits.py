@@ -15,7 +15,7 @@ class Limits:
     max_body_bytes: int = _limit(2 << 20, "Largest request body.")
     # Half of the engine's batch on a CPU, so that one request leaves room for others.
     max_sequences: int = _limit(128, "Most prompts times samples or beams in one request.")
-    max_reply_tokens: int = _limit(1 << 20, "Most tokens in one reply, alternatives included.")
+    max_reply_tokens: int = _limit(1 << 20, "Most tokens in one reply, top_logprobs included.")
     max_queue: int = _limit(1024, "Most sequences running or waiting; more get status 429.")
     stall_seconds: float = _limit(60, "Drop a client that is this slow to send or to read.")
     drain_seconds: float = _limit(60, "How long requests may go on after SIGTERM or Ctrl-C.")
@@ -35,6 +35,6 @@ class Limits:
     def check_reply(self, tokens: int) -> None:
         if tokens > self.max_reply_tokens:
             raise ValueError(
-                f"the reply could hold {tokens:,} tokens and alternatives, and the limit is "
+                f"the reply could hold {tokens:,} tokens and top_logprobs, and the limit is "
                 f"{self.max_reply_tokens:,}; ask for fewer, or split the request"
             )

@@ -52,8 +52,12 @@ class ServedModel:
                 raise
         return encoded
 
-    def open_budget(self, prompt_length: int, width: int) -> int:
-        """New tokens for a request that names no number: what the context and KV memory hold."""
+    def most_new_tokens(self, prompt_length: int, options: dict[str, Any]) -> int:
+        """For a request that names no number: what the context and the KV memory hold.
+
+        Samples can take turns in the KV memory, but beams must fit together.
+        """
+        width = options.get("beam_width") or (options["n"] if "choices" in options else 1)
         pages = self.generator.stats().pages - prompt_length // PAGE_TOKENS
         held = pages // width * PAGE_TOKENS - prompt_length % PAGE_TOKENS
         return max(1, min(held, self.context - prompt_length))

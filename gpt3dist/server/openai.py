@@ -139,8 +139,9 @@ class ChatCall(OpenAICall):
     def prepare(self) -> Work:
         allowed = self.options.get("allow_special_tokens", False)
         prompt = self.model.generator.encode(self.prompts[0], allow_special_tokens=allowed)
-        count = self._count or self.model.open_budget(len(prompt), self.width)
-        return Work([prompt], self.options | {"max_new_tokens": count}, count, score=False)
+        count = self._count or self.model.most_new_tokens(len(prompt), self.options)
+        options = self.options | {"max_new_tokens": count}
+        return Work([prompt], options, count, score=False, open_ended=self._count is None)
 
     def _take(self, fields: Json) -> None:
         self.prompts = [plain_messages(fields.pop("messages", None))]

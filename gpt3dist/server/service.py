@@ -80,7 +80,11 @@ class Service:
 
     def _submit(self, call: Call, job: Job, stream: bool) -> Work:
         work = call.prepare()
-        self.limits.check_reply(work.reply_tokens(self.model.context))
+        worst = work.reply_tokens(self.model.context)
+        if not work.open_ended:
+            self.limits.check_reply(worst)
+        elif worst > self.limits.max_reply_tokens:  # it is held to the limit as it grows
+            job.most_tokens = self.limits.max_reply_tokens
         job.submit(self.model.generator, work, stream)
         self.metrics.prompt_tokens.inc(sum(map(len, work.prompts)))
         return work

@@ -158,3 +158,14 @@ def test_prompts_are_logged_only_on_request(tiny, caplog, log_prompts):
         client.put(prompts=["private"], tokens_to_generate=1, no_log=True)
     assert "PUT /api 200" in caplog.text
     assert ("plain" in caplog.text) == log_prompts and "private" not in caplog.text
+
+
+def test_a_chat_without_max_tokens_is_judged_by_what_it_generates(smollm):
+    body = {"messages": [{"role": "user", "content": "Count to 9."}], "logprobs": True, "n": 10}
+    body |= {"top_logprobs": 10, "regex": "(7 ){12}", "temperature": 0}
+    with served(smollm, limits=Limits(max_reply_tokens=5000)) as client:
+        status, reply = client.ask("POST", "/v1/chat/completions", body)
+        assert status == 200 and {c["finish_reason"] for c in reply["choices"]} == {"stop"}
+        assert reply["usage"]["completion_tokens"] > smollm.stats().pages * 16 - 128
+        status, reply = client.ask("POST", "/v1/chat/completions", body | {"top_logprobs": 100})
+        assert status == 400 and "grew past the limit of 5,000" in reply["message"]

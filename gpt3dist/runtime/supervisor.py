@@ -13,6 +13,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -43,37 +44,14 @@ def main(asked: dict[str, Any], control: int, files: list[Any], inboxes: list[in
         importlib.import_module("gpt3dist.runtime.distributed")  # once, and not in every worker
     _signal_when_orphaned(signal.SIGCONT)  # harmless, unless it must wake to kill the workers
 
-    def report(**fields: Any) -> None:
-        with contextlib.suppress(OSError):  # rank 0 has gone
-            channel.send(json.dumps(fields).encode())
-
-    def fail(rank: int, error: BaseException) -> NoReturn:
-        report(**failure_report(rank, error))
-        os._exit(0)
-
-    def run_worker(rank: int, inbox: Connection) -> None:
-        nonlocal checkpoint
-        if torch := imported_torch():
-            torch.set_num_threads(settings.threads or 1)
-        worker = Worker(settings, checkpoint.config, RankInfo(tuple(range(settings.ranks)), rank))
-        worker.adopt_thread()
-        failures = FailureMonitor()  # only NCCL reports to it; other failures end in a kill
-        failures.on_error(lambda error: fail(rank, error))
-        worker.load(checkpoint, capacity, local_rendezvous(settings, rank, shared), failures)
-        del checkpoint
-        report(ready=rank)
-        may_send_over_nccl = worker.device != "cpu" and rank >= settings.tp
-        for message in _read_ahead(inbox) if may_send_over_nccl else _read(inbox, worker.spin):
-            worker.runner.execute(np.frombuffer(message, np.int32))
-
     if not (orders := channel.recv(REPORT_BYTES)):
         os._exit(0)
     fields, sizes, files_version = json.loads(orders)
     settings, capacity = Settings(**fields), Capacity(**sizes)
     try:
-        checkpoint = _open(settings, files_version)
+        opened = [_open(settings, files_version)]  # in a list, so each process can let it go
     except Exception as error:
-        fail(1, error)
+        _fail(channel, 1, error)
     gc.freeze()  # a collection would write to every object, and so copy it in every worker
     supervisor, pids = os.getpid(), []
     for rank, inbox in enumerate(inboxes, 1):
@@ -84,17 +62,18 @@ def main(asked: dict[str, Any], control: int, files: list[Any], inboxes: list[in
         try:
             _signal_when_orphaned(signal.SIGKILL)
             if os.getppid() == supervisor:
-                run_worker(rank, Connection(inbox, writable=False))
+                worker = _load(settings, rank, opened.pop(), capacity, shared, channel)
+                _serve(worker, Connection(inbox, writable=False))
         except BaseException as error:
             if isinstance(error, (RuntimeError, EOFError)):
                 time.sleep(_SYMPTOM_SECONDS)
-            fail(rank, error)
+            _fail(channel, rank, error)
         finally:
             os._exit(0)
-    del checkpoint
-    report(pids=pids)
+    opened.clear()
+    _report(channel, pids=pids)
     with _killing(pids, channel, caller):
-        report(kind="EngineError", error=_first_to_end(pids))
+        _report(channel, kind="EngineError", error=_first_to_end(pids))
     Path(shared.store).unlink(missing_ok=True)
     os._exit(0)
 
@@ -106,6 +85,42 @@ def _open(settings: Settings, files_version: str) -> Checkpoint:
     checkpoint = open_checkpoint(settings.model, tokenizer=settings.tokenizer, lora=settings.lora)
     require_version(checkpoint, files_version)
     return checkpoint
+
+
+def _load(
+    settings: Settings,
+    rank: int,
+    checkpoint: Checkpoint,
+    capacity: Capacity,
+    shared: LocalFiles,
+    channel: socket.socket,
+) -> Worker:
+    """In a forked process: load a shard, and report that the rank is ready."""
+    if torch := imported_torch():
+        torch.set_num_threads(settings.threads or 1)
+    worker = Worker(settings, checkpoint.config, RankInfo(tuple(range(settings.ranks)), rank))
+    worker.adopt_thread()
+    failures = FailureMonitor()  # only NCCL reports to it; other ranks' failures end in a kill
+    failures.on_error(partial(_fail, channel, rank))
+    worker.load(checkpoint, capacity, local_rendezvous(settings, rank, shared), failures)
+    _report(channel, ready=rank)
+    return worker
+
+
+def _serve(worker: Worker, inbox: Connection) -> None:
+    may_send_over_nccl = worker.device != "cpu" and worker.info.rank >= worker.settings.tp
+    for message in _read_ahead(inbox) if may_send_over_nccl else _read(inbox, worker.spin):
+        worker.runner.execute(np.frombuffer(message, np.int32))
+
+
+def _report(channel: socket.socket, **fields: Any) -> None:
+    with contextlib.suppress(OSError):  # rank 0 has gone
+        channel.send(json.dumps(fields).encode())
+
+
+def _fail(channel: socket.socket, rank: int, error: BaseException) -> NoReturn:
+    _report(channel, **failure_report(rank, error))
+    os._exit(0)
 
 
 @contextlib.contextmanager

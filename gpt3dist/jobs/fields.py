@@ -6,9 +6,11 @@ is damaged further on would lose its id.
 
 import json
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
 MAX_DEPTH = 100  # of one field; far below the depth at which Python's JSON parser gives up
+MISSING = ("null", "NaN")  # what table libraries write for a value that a row lacks
 
 _SPACE = r"[ \t\r\n]*+"
 _START = re.compile(rf"{_SPACE}\{{{_SPACE}")
@@ -58,6 +60,13 @@ def split_fields(text: str) -> Fields:
                 return Fields(written, True, problem)
             break
     return Fields(written, False, problem or _syntax_problem(text))
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """For a field of the input whose name the output needs for itself."""
+    while name in taken:
+        name = f"input_{name}"
+    return name
 
 
 def _nesting(text: str, start: int) -> tuple[int, int]:

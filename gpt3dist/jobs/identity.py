@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from gpt3dist.generator import Generator
-from gpt3dist.jobs.source import Source
 from gpt3dist.jobs.task import Task
 from gpt3dist.ops.numerics import instruction_set, numerics_id, same_bits
 
@@ -21,18 +20,20 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=dict).encode()).hexdigest()
 
 
-def describe_task(source: Source, task: Task) -> dict[str, Any]:
+def describe_task(task: Task) -> dict[str, Any]:
     """What is known before the model is loaded."""
+    settings = {**task.options, "score": task.score, "format": task.format}
+    for name in ("prompt_column", "id_column", "template", "copy_prompt"):
+        if (value := getattr(task, name)) != getattr(Task, name):  # version 1 had the defaults
+            settings[name] = value
     options = {}
-    for name, value in sorted({**task.options, "score": task.score, "format": task.format}.items()):
+    for name, value in sorted(settings.items()):
         text = json.dumps(value, default=dict)
         options[name] = json.loads(text) if len(text) <= _LONGEST_KEPT else _digest(value)[:16]
-    return {"input": source.digest, "options": options}
+    return {"options": options}
 
 
 def task_change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    if saved["input"] != now["input"]:
-        return "from a different input"
     return _change(saved["options"], now["options"])
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,13 +12,14 @@ from gpt3dist.errors import EngineError, NoRoomError
 from gpt3dist.generation.options import CONSTRAINTS, OPTIONS, SCORE_OPTIONS, check_options
 from gpt3dist.generation.records import Completion
 from gpt3dist.generator import Generator
+from gpt3dist.jobs.columns import find_column, render, template_columns
 from gpt3dist.jobs.encoding import escaped, to_json
-from gpt3dist.jobs.fields import split_fields
-from gpt3dist.jobs.source import MAX_ROW_CHARACTERS, Row
+from gpt3dist.jobs.fields import MISSING, split_fields, unused_name
+from gpt3dist.jobs.source import Row
 
 LINE_START = b'{"id": '
-ERROR_END = b'"}\n'  # a line with completions ends with a list instead
-_MISSING = ("null", "NaN")  # what table libraries write for a value that a row lacks
+# How only an error row ends: in our format, where the others end with a list, and in OpenAI's.
+ERROR_ENDS = (b'"}\n', b'"}}\n')
 _RESULT_FIELDS = ("completions", "error")
 _SAMPLING = {name for name, option in OPTIONS.items() if option["use"] == "sampling"}
 _BEAMS = {name for name, option in OPTIONS.items() if option["use"] == "beams"}
@@ -26,7 +27,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Answer(NamedTuple):
-    number: int  # of the row
+    number: int  # Row.number
     line: bytes
     failed: bool
     tokens: int
@@ -36,6 +37,7 @@ class Started(NamedTuple):
     row: Row
     head: str  # the output line up to its result
     future: Future[list[Any]]
+    response: Callable[[list[Any]], str] | None = None  # writes an OpenAI Batch row's results
 
 
 @dataclass(frozen=True)
@@ -47,52 +49,103 @@ class Task:
     score: bool
     numeric_ids: bool = False  # some row has one, so a line number cannot serve as an id
     ignored_settings: Sequence[str] = ()  # the checkpoint's, unless the options name others
+    prompt_column: str = "prompt"
+    id_column: str = "id"
+    template: str | None = None  # replaces the prompt column
+    copy_prompt: bool = False  # to the output, as the other columns are
 
     def check(self, generator: Generator) -> None:
         """Raises if the job's own options would fail every row."""
         generator.submit([], **self._with_ignored({**self.options, "score": self.score}))
 
+    def prefix_key(self, row: Row) -> str:
+        """Text that begins alike for rows whose prompts do."""
+        if self.format == "text":
+            return row.text
+        fields = split_fields(row.text).written
+        if self.format == "openai":
+            body = split_fields(fields.get("body", "")).written
+            return body.get("messages") or body.get("prompt", "")
+        names = template_columns(self.template) if self.template else [self.prompt_column]
+        return "".join(fields.get(find_column(fields, name) or name, "") for name in names)
+
     def start(self, generator: Generator, rows: list[Row]) -> list[Started]:
         """Rows that have the job's own options go in one call, which is much cheaper."""
+        if self.format == "openai":
+            return self._start_openai(generator, rows)
         common = {**self.options, "score": self.score}
         started, alike = [], []
         for row in rows:
             fields, problem = self._fields(row)
+            own = fields.pop("options", "null") if self._has_options(fields) else "null"
             head = self._head(row, fields)
             try:
                 if problem:
                     raise ValueError(problem)
-                prompt, own = (row.text, None) if self.format == "text" else _request(fields)
-                options = _seeded(common if own is None else _overridden(common, own), row)
+                prompt = self._prompt(fields)
+                options = common if own in MISSING else _overridden(common, json.loads(own))
+                options = _seeded(options, row)
             except (ValueError, TypeError) as error:
                 started.append(Started(row, head, _failed(error)))
                 continue
             if options is common:
                 alike.append((row, head, prompt))
             else:
-                options = self._with_ignored(options)
-                started.append(Started(row, head, *_submit(generator, [prompt], options)))
+                [future] = _submit(generator, [prompt], self._with_ignored(options))
+                started.append(Started(row, head, future))
         prompts = [prompt for *_, prompt in alike]
         futures = _submit(generator, prompts, self._with_ignored(common)) if alike else []
         return started + [Started(*x[:2], f) for x, f in zip(alike, futures, strict=True)]
 
     def finish(self, generator: Generator, started: Started) -> Answer:
         """Raises what is not the row's own fault, so that a later run tries the row again."""
-        row, head, future = started
+        row, head, future, response = started
         try:
             results = future.result()
-            for result in results:
-                if isinstance(result, Completion):
-                    result.index = row.number
-            line = f'{head}, "completions": {to_json(results)}}}\n'
+            if response:
+                line = f'{head}, "response": {response(results)}, "error": null}}\n'
+            else:
+                for result in results:
+                    if isinstance(result, Completion):
+                        result.index = row.input_index
+                line = f'{head}, "completions": {to_json(results)}}}\n'
             return Answer(row.number, line.encode(), False, sum(len(x.tokens) for x in results))
         except (ValueError, TypeError, EngineError) as error:
             if isinstance(error, EngineError) and generator.error:
                 raise
             # The room varies with tp, so the row leaves it out.
             reason = NoRoomError(error.needed) if isinstance(error, NoRoomError) else error
-            message = to_json(f"line {row.line}: {reason}")
-            return Answer(row.number, f'{head}, "error": {message}}}\n'.encode(), True, 0)
+            value: Any = f"{row.place}: {reason}"
+            if self.format == "openai":
+                head += ', "response": null'
+                value = {"code": "invalid_request", "message": value}
+            return Answer(row.number, f'{head}, "error": {to_json(value)}}}\n'.encode(), True, 0)
+
+    def _start_openai(self, generator: Generator, rows: list[Row]) -> list[Started]:
+        from gpt3dist.jobs import openai_batch  # the server's modules import aiohttp
+        from gpt3dist.server.model import ServedModel
+
+        model = ServedModel(generator, "gpt3dist", self.options.get("ignore_settings", ()))
+        started = []
+        for row in rows:
+            fields, problem = self._fields(row)
+            custom_id = escaped(fields.get("custom_id", "null"))
+            head = f'{{"id": "batch_req_{row.input_index}", "custom_id": {custom_id}'
+            try:
+                if problem:
+                    raise ValueError(problem)
+                url, body = openai_batch.read_request(fields)
+                defaults = _inherited(self.options, body.keys(), score=False)
+                submitted = openai_batch.submit(model, url, body, defaults, row.input_index)
+                started.append(Started(row, head, *submitted))
+            except (ValueError, TypeError) as error:
+                started.append(Started(row, head, _failed(error)))
+        return started
+
+    @property
+    def _is_native(self) -> bool:
+        """Our own JSON Lines, in which "options", "completions" and "error" are never data."""
+        return (self.format, self.prompt_column, self.template) == ("jsonl", "prompt", None)
 
     def _with_ignored(self, options: dict[str, Any]) -> dict[str, Any]:
         if options["score"] or not self.ignored_settings:
@@ -101,35 +154,53 @@ class Task:
 
     def _fields(self, row: Row) -> tuple[dict[str, str], str | None]:
         """Each readable field's JSON text, and why the row cannot run, if it cannot."""
-        fields, _, problem = ({}, True, None) if self.format == "text" else split_fields(row.text)
+        is_text = self.format == "text"
+        fields, _, problem = ({}, True, None) if is_text else split_fields(row.text)
         if not row.text.isascii() and _UNDECODED.search(row.text):
             fields = {k: v for k, v in fields.items() if not _UNDECODED.search(k + v)}
             problem = "the row is not UTF-8 text; save the file as UTF-8"
-        if row.too_long:
-            problem = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
-        return fields, problem
+        elif is_text and not row.problem:
+            fields = {"prompt": to_json(row.text)}
+        return fields, row.problem or problem
+
+    def _has_options(self, fields: dict[str, str]) -> bool:
+        """In other people's tables, "options" often holds the answers to choose from."""
+        used = template_columns(self.template) if self.template else [self.prompt_column]
+        is_object = fields.get("options", "").startswith(("{", *MISSING))
+        return self._is_native or (is_object and "options" not in map(str.lower, used))
 
     def _head(self, row: Row, fields: dict[str, str]) -> str:
         """The id and the copied fields, as they were written."""
-        if (row_id := fields.get("id", "null")) in _MISSING:
-            row_id = "null" if self.numeric_ids else str(row.line)
-        copied = "".join(
-            f", {to_json(name)}: {value}"
-            for name, value in fields.items()
-            if name not in ("id", "prompt", "options", *_RESULT_FIELDS)
-        )
-        return escaped(f'{{"id": {row_id}{copied}')
+        if (row_id := fields.get(self.id_column, "null")) in MISSING:
+            row_id = "null" if self.numeric_ids else str(row.default_id)
+        skipped = [self.id_column, *(_RESULT_FIELDS if self._is_native else ())]
+        if not self.copy_prompt and (not self.template or self.format == "text"):
+            skipped.append(self.prompt_column)
+        head = f'{{"id": {row_id}'
+        for name, value in fields.items():
+            if name not in skipped:
+                reserved = name in ("id", *_RESULT_FIELDS)
+                head += f", {to_json(unused_name(name, fields) if reserved else name)}: {value}"
+        return escaped(head)
 
-
-def _request(fields: dict[str, str]) -> tuple[Any, Any]:
-    """A JSON row's prompt, and its own options or None."""
-    for name in _RESULT_FIELDS:
-        if fields.get(name, "null") not in (*_MISSING, '""', "[]"):
-            raise ValueError(f'the field "{name}" is needed for the output; rename it')
-    prompt, own = json.loads(fields.get("prompt", "null")), fields.get("options", "null")
-    if not isinstance(prompt, str | list):
-        raise ValueError('the row needs a "prompt": a string, token ids or messages')
-    return prompt, None if own in _MISSING else json.loads(own)
+    def _prompt(self, fields: dict[str, str]) -> Any:
+        for name in _RESULT_FIELDS if self._is_native else ():
+            if fields.get(name, "null") not in (*MISSING, '""', "[]"):
+                raise ValueError(f'the field "{name}" is needed for the output; rename it')
+        if self.template:
+            return render(self.template, fields)
+        column = self.prompt_column
+        prompt = json.loads(fields.get(column, "null"))
+        if prompt == "" and self.format in ("csv", "tsv"):
+            raise ValueError(f'the cell under "{column}" is empty')
+        if isinstance(prompt, str) and column.lower() == "messages":  # a cell that holds JSON
+            try:
+                prompt = json.loads(prompt)
+            except (ValueError, RecursionError):
+                raise ValueError(f'"{column}" must be a JSON list of messages') from None
+        if not isinstance(prompt, str | list):
+            raise ValueError(f'the row needs a "{column}": a string, token ids or messages')
+        return prompt
 
 
 def _submit(
@@ -150,13 +221,12 @@ def _failed(error: Exception) -> Future[list[Any]]:
 
 
 def _seeded(options: dict[str, Any], row: Row) -> dict[str, Any]:
-    """The row's number makes draws repeatable, and different for copies of a prompt."""
+    """The row's index makes draws repeatable, and different for copies of a prompt."""
     draws = not (options["score"] or options.get("beam_width") or options.get("temperature") == 0)
-    return options | {"seed": row.number} if draws and options.get("seed") is None else options
+    return options | {"seed": row.input_index} if draws and options.get("seed") is None else options
 
 
 def _overridden(inherited: dict[str, Any], own: Any) -> dict[str, Any]:
-    """The row chooses the kind of request, and inherits only what applies to that kind."""
     if not isinstance(own, dict):
         raise ValueError('"options" must be a JSON object')
     # Table libraries write null or NaN for what a row lacks, and 4.0 for 4.
@@ -167,15 +237,19 @@ def _overridden(inherited: dict[str, Any], own: Any) -> dict[str, Any]:
     }
     if not isinstance(score := own.pop("score", inherited["score"]), bool):
         raise ValueError("score must be true or false")
-    given = check_options(own).keys()
+    return _inherited(inherited, check_options(own).keys(), score) | own | {"score": score}
+
+
+def _inherited(options: Mapping[str, Any], given: Collection[str], score: bool) -> dict[str, Any]:
+    """A row's `given` options choose the kind of request, and it inherits only what fits that."""
     if score:
         unfit = OPTIONS.keys() - SCORE_OPTIONS
     elif "beam_width" in given:
         unfit = _SAMPLING
-    elif given & _SAMPLING:
+    elif _SAMPLING.intersection(given):
         unfit = _BEAMS
     else:
         unfit = set()
-    if given & CONSTRAINTS:
+    if any(name in given for name in CONSTRAINTS):
         unfit = unfit.union(CONSTRAINTS)
-    return {k: v for k, v in inherited.items() if k not in unfit} | own | {"score": score}
+    return {name: value for name, value in options.items() if name not in unfit}

@@ -43,7 +43,7 @@ def test_it_resumes_from_any_byte(job):
     header, choose = record.index(b"\n") + 1, random.Random(0)
     for cut in [0, 1, len(whole) - 1, len(whole), *choose.sample(range(len(whole)), 12)]:
         begun = len(whole[:cut].splitlines())  # their marks were written first
-        kept = choose.randint(header + 10 * begun if cut else 0, len(record))
+        kept = choose.randint(header + 18 * begun if cut else 0, len(record))
         job.out.write_bytes(whole[:cut])
         job.record.write_bytes(record[:kept])
         summary = job.run()
@@ -69,8 +69,10 @@ def test_it_refuses_a_changed_job(job, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv(ISA_VARIABLE, next(iter(instruction_sets())))
             job.refused("instruction set", model="random:tiny", device="cpu")
-    write_rows(job.input, mixed_rows(21))
+    write_rows(job.input, mixed_rows(19))
     job.refused("different input")
+    write_rows(job.input, [*mixed_rows(20)[:3], {"prompt": "new"}, *mixed_rows(21)[4:]])
+    job.refused("different input at line 4")
     assert job.run(overwrite=True).rows == len(read_rows(job.out)) == 21
 
 
@@ -111,8 +113,8 @@ def test_it_leaves_other_files_alone(job):
     for edited in (whole.replace(b"r3", b"r4"), whole + b'{"id": 1}\n', b"my notes", *saved_again):
         job.out.write_bytes(edited)
         job.refused("is not what the job wrote")
-    job.record.write_bytes(job.record.read_bytes().replace(b": 1,", b": 2,", 1))
-    job.refused("format 2.*upgrade")
+    job.record.write_bytes(job.record.read_bytes().replace(b": 2,", b": 3,", 1))
+    job.refused("format 3.*upgrade")
     with pytest.raises(ValueError, match="is the input"):
         run_job(job.input, job.input, job.model, overwrite=True)
 
@@ -192,13 +194,14 @@ def test_weights_replaced_after_loading_are_not_taken_for_the_jobs(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.TSV", "out.json", "out.parquet", "out.jsonl.gz"])
-def test_a_name_that_promises_another_format_is_refused_unless_the_job_is_under_way(job, name):
+def test_a_name_that_promises_another_format_changes_no_job_that_is_under_way(job, name):
     first, job.out, job.record = job.out, job.out.with_name(name), job.out.with_name(f"{name}.job")
-    job.refused("JSON Lines.*jsonl")
+    if name.endswith((".json", ".gz")):
+        job.refused("does not write.*jsonl")
     run_job(job.input, first, job.model, max_new_tokens=5)
     first.rename(job.out)
     first.with_suffix(".job").rename(job.record)
-    assert job.run().resumed == 20
+    assert job.run().resumed == len(read_rows(job.out)) == 20
 
 
 @pytest.mark.parametrize("sets", [("avx2", "avxvnni"), ("zen5", "avx512bf16")])

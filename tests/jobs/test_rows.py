@@ -1,12 +1,12 @@
 import dataclasses
-import gzip
 import json
+import lzma
 
 import pytest
 from jobs.sample_files import read_rows, write_rows
 
 from gpt3dist import Generator, run_job
-from gpt3dist.jobs.source import MAX_ROW_CHARACTERS
+from gpt3dist.jobs.readers import MAX_ROW_CHARACTERS
 
 
 @pytest.fixture
@@ -150,13 +150,10 @@ def test_files_as_people_save_them(run, tiny, lines):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.jsonl", gzip.compress(b"{}", mtime=0), "compressed"),
+        ("a.jsonl", lzma.compress(b"{}"), "compressed"),
         ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
         ("a.txt", "hello".encode("utf-16"), "UTF-16"),
         ("a.bin", bytes(64), "binary"),
-        ("a.csv", b"id,prompt\n1,a\n", "table"),
-        ("a.json", b'[{"prompt": "a"}]', "not JSON Lines"),
-        ("a", b'[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "not JSON Lines"),
         ("a.jsonl", b'{"question": "a"}', "question"),
         ("a.jsonl", b"plain words", "--format text"),
     ],

@@ -162,6 +162,7 @@ def _csv_rows(path: Path, delimiters: str) -> Generator[tuple[int, list[str]], N
 
 def _dialect(header: str, delimiters: str) -> dict[str, Any]:
     """Only the header is sniffed, since prompts are full of commas and semicolons."""
+    delimiters = "\t" if "\t" in header.strip() else delimiters  # names may hold the others
     try:
         dialect = csv.Sniffer().sniff(header[:4096].rstrip("\n"), delimiters)
     except csv.Error:  # a single column
@@ -236,7 +237,7 @@ _READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
     "jsonl": _read_lines,
     "text": _read_lines,
     "csv": _read_csv,
-    "tsv": lambda path: _read_csv(path, "\t"),
+    "tsv": lambda path: _read_csv(path, "\t,;|"),
     "json": _read_json_array,
     "parquet": _read_parquet,
     "openai": _read_lines,

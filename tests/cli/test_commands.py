@@ -129,7 +129,7 @@ def test_batch_exit_statuses(tmp_path):
     source, out = tmp_path / "in.jsonl", tmp_path / "out"
     source.write_text('{"prompt": "a"}\n')
     assert "1 succeeded, 0 failed" in run("batch", source, "-o", out, *TINY).stderr
-    source.write_text('{"prompt": "a"}\nbad\n')
+    source.write_text('{"prompt": "b"}\nbad\n')
     assert "--overwrite" in run("batch", source, "-o", out, *TINY, status=2).stderr
     run("batch", source, "-o", out, *TINY, "--overwrite", status=1)
     assert "2 were already done" in run("batch", source, "-o", out, *TINY, status=1).stderr

@@ -67,6 +67,7 @@ WRITERS = {
     "pandas.jsonl.gz": lambda path: FRAME.to_json(path, orient="records", lines=True),
     "arrow.csv": lambda path: pyarrow.csv.write_csv(pyarrow.Table.from_pylist(ROWS), path),
     "excel.CSV": lambda path: path.write_bytes(as_csv(delimiter=";").encode("utf-8-sig")),
+    "commas.tsv": lambda path: path.write_text(as_csv()),
     "crlf.csv": lambda path: path.write_text(as_csv(lineterminator="\n"), newline="\r\n"),
     "gaps.csv": lambda path: path.write_text("\n,,\n" + as_csv(lineterminator="\n,,\n\n")),
     "margin.csv": lambda path: path.write_text(as_csv(lineterminator=",,\n")),

@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from gpt3dist.generator import Generator
     from gpt3dist.jobs import run_job
     from gpt3dist.model.config import GPT3Config
-    from gpt3dist.model.inference import InferenceParams
     from gpt3dist.parallel.layers import (
         ColumnParallelLinear,
         RowParallelLinear,
         VocabParallelEmbedding,
     )
     from gpt3dist.pretrained import GPT3Model
+    from gpt3dist.training.inference_params import InferenceParams
 
-# Loaded on first use: torch takes a second to import, and ranks should start before that.
+# Loaded on first use: torch takes a second to import, and the native back end never needs it.
 _HOMES = {
     "BeamHypotheses": "generation.hypotheses",
     "Chunk": "generation.records",
@@ -29,7 +29,7 @@ _HOMES = {
     "GPT3Config": "model.config",
     "GPT3Model": "pretrained",
     "Generator": "generator",
-    "InferenceParams": "model.inference",
+    "InferenceParams": "training.inference_params",
     "RowParallelLinear": "parallel.layers",
     "Score": "generation.records",
     "VocabParallelEmbedding": "parallel.layers",

@@ -13,18 +13,18 @@ from gpt3dist import checkpoint as checkpoints
 from gpt3dist.arguments import DTYPES, StrPath, dtype_name, one_of
 from gpt3dist.checkpoint.versions import Files
 from gpt3dist.errors import CheckpointError
-from gpt3dist.model import gpt3
 from gpt3dist.model.layout import Shard
-from gpt3dist.model.weights import whole_tensors
-from gpt3dist.ops.interface import Group
-from gpt3dist.ops.reference import TorchBackend
-from gpt3dist.parallel.group import GroupLike, SingleRank, as_group
+from gpt3dist.ops.interface import Group, SingleRank
+from gpt3dist.ops.weight import to_numpy
+from gpt3dist.parallel.group import GroupLike, as_group
 from gpt3dist.parallel.mappings import exchange
 from gpt3dist.runtime.settings import launched_ranks
 from gpt3dist.text import Tokenizer
+from gpt3dist.training.gathering import whole_tensors
+from gpt3dist.training.module import GPT3Module
 
 
-class GPT3Model(gpt3.GPT3Model):
+class GPT3Model(GPT3Module):
     """This rank's part of a model. Make it with `from_pretrained`."""
 
     source: checkpoints.Checkpoint  # without its tensors: the tokenizer, end tokens and settings
@@ -73,10 +73,8 @@ class GPT3Model(gpt3.GPT3Model):
         device = _device(device)
         group = _join(tp, device) if tp_group is None else as_group(tp_group)
         _require_one_version(source, group, device)
-        ops = TorchBackend(getattr(torch, config.dtype), device=device)
-        self = cls(
-            Shard(config, group.size, group.rank), source.tensors_for(config.dtype), ops, group
-        )
+        shard = Shard(config, group.size, group.rank)
+        self = cls(shard, source.tensors_for(config.dtype), group, config.dtype, device)
         source.files.check()
         # Read now: by the time of `save_pretrained` a trainer may have replaced the folder.
         with contextlib.suppress(CheckpointError):  # raised again to whoever needs the tokenizer
@@ -97,10 +95,10 @@ class GPT3Model(gpt3.GPT3Model):
 
         Every rank of the group calls this, and returns once the first has written the folder.
         """
-        weight, tensors = self._float_weight(), {}
+        weight, tensors = self._any_matrix(), {}
         for name, tensor in whole_tensors(self, self.shard, self.group):
             if self.group.rank == 0:
-                tensors[name] = tensor.to("cpu", weight.dtype)
+                tensors[name] = to_numpy(tensor.to("cpu", weight.dtype))
         stored: dict[str, Any] = {"dtype": dtype_name(weight.dtype)}
         trained = replace(self.source, config=replace(self.config, **stored), tensors=tensors)
         written = False

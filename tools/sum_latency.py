@@ -10,9 +10,9 @@ import click
 import torch
 import torch.distributed as dist
 
-from gpt3dist.ops.interface import KVShape, Limits
+from gpt3dist.ops.interface import KVShape, PlanLimits
 from gpt3dist.ops.native.backend import KVMemory, NativeBackend
-from gpt3dist.ops.native.library import Engine
+from gpt3dist.ops.native.library import ThreadPool
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.weight import Weight
@@ -27,7 +27,7 @@ INPUTS = 16
 
 def shared_step(group: SharedGroup, rows: int, width: int) -> Callable[[], object]:
     """The engine's own REDUCE op, after the smallest product that writes its fp64 terms."""
-    ops = NativeBackend(engine=Engine(1))
+    ops = NativeBackend(pool=ThreadPool(1))
     table = ops.table(Weight("float", torch.ones(1, INPUTS)), head=False)
     matrix = ops.matrix([Weight("float", torch.ones(width, INPUTS))], chunk=INPUTS)
 
@@ -36,7 +36,7 @@ def shared_step(group: SharedGroup, rows: int, width: int) -> Callable[[], objec
             term = ops.partial_linear(ops.embedding(batch, table, 0), matrix)
             ops.reduce(term, group).floats()
 
-    program = ops.compile(forward, ops.kv_memory(KVShape(1, 1, 16), 1), Limits(rows, rows, 1))
+    program = ops.compile(forward, ops.kv_memory(KVShape(1, 1, 16), 1), PlanLimits(rows, rows, 1))
     zeros = [0] * rows
     plan = Plan.build(zeros, zeros, zeros, [], [0])
     return lambda: program.run(plan)
@@ -64,7 +64,7 @@ def measure(rank: int, ranks: int, steps: int, memory: str, folder: str) -> None
         if rank == 0:
             size = f"{rows} x {width} | {8 * rows * width // 1024:,}"
             print(f"| {size} | {ours:,.1f} | {theirs:,.1f} | {theirs / ours:.1f} |", flush=True)
-    shared.meet()
+    shared.barrier()
 
 
 @click.command(help=__doc__)

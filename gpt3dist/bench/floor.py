@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpt3dist.bench.workloads import Workload
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.layout import canonical_tensors
+from gpt3dist.model.layout import Shard
 
 # Bytes of a weight, and of a key or value. The scales of int8 weights add about 1%.
 _BYTES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 2), "int8": (1.01, 2)}
@@ -13,25 +13,24 @@ PRECISIONS = tuple(_BYTES)
 
 
 @dataclass(frozen=True)
-class Limits:
+class HardwareLimits:
     bandwidth: float  # bytes read a second
     peak: float  # operations a second; a multiply-add is two
 
 
-def floor_seconds(workload: Workload, config: GPT3Config, precision: str, limits: Limits) -> float:
-    """The sum over steps of the time of the products and of attention, which do not overlap.
+def floor_seconds(
+    workload: Workload, config: GPT3Config, precision: str, limits: HardwareLimits
+) -> float:
+    """The sum over steps of the time of the matmuls and of attention, which do not overlap.
 
-    Products take the larger of bytes / bandwidth and operations / peak; the head sees only the
+    Matmuls take the larger of bytes / bandwidth and operations / peak; the head sees only the
     last token of a prompt. Attention reads each cached token once, however many sequences share it.
     """
     weight_bytes, kv_bytes = _BYTES[precision]
     head = config.vocab_size * config.hidden_size
-    layers = sum(
-        math.prod(spec.shape)
-        for name, spec in canonical_tensors(config).items()
-        if name.startswith("layers.") and len(spec.shape) == 2
-    )
-    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_size * kv_bytes
+    whole = Shard(config)
+    layers = sum(whole.elements(module) for module in whole.modules.values() if module.linear)
+    token_bytes = 2 * math.prod(whole.kv_shape) * kv_bytes
 
     def step(rows: int, outputs: int, cached: int) -> float:
         reading = (layers + head) * weight_bytes / limits.bandwidth

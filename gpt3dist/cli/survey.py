@@ -9,32 +9,27 @@ import torch
 
 from gpt3dist.checkpoint import Checkpoint
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import canonical_tensors
+from gpt3dist.ops.capabilities import CAPABILITIES
 from gpt3dist.ops.plan import PAGE_TOKENS
 from gpt3dist.runtime.host import free_memory
-from gpt3dist.runtime.placement import gpus, make_backend, resolve_defaults
+from gpt3dist.runtime.placement import gpus, resolve_defaults
 from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.sizing import shards, size_text, weight_bytes
+from gpt3dist.runtime.sizing import page_bytes, shards, size_text, weight_bytes
 
-_FLOAT, _EXACT_SUM = 4, 8  # bytes; the native back end sums in fp64
+_FLOAT = 4  # bytes
 
 
 def survey(settings: Settings, checkpoint: Checkpoint, memory: int | None) -> dict[str, Any]:
     config = checkpoint.config
     settings = _planned(settings, config)
-    # The Triton back end's pages are as large as the torch one's.
-    sizer = (
-        settings if settings.backend == "native" else dataclasses.replace(settings, backend="torch")
-    )
-    ops = make_backend(dataclasses.replace(sizer, threads=1), "cpu", spin=False)
     ranks = [
         {
             "layers": len(shard.layers),
             "heads": len(shard.heads),
             "kv_heads": len(shard.kv_heads),
             "weight_bytes": weight_bytes(settings, shard),
-            "kv_bytes_per_token": ops.page_bytes(kv_shape(shard)) // PAGE_TOKENS,
+            "kv_bytes_per_token": page_bytes(settings, shard) // PAGE_TOKENS,
         }
         for shard in shards(settings, config)
     ]
@@ -88,7 +83,7 @@ def _room(settings: Settings, ranks: list[dict[str, int]], memory: int | None) -
 def _exchanged(settings: Settings, config: GPT3Config) -> dict[str, int]:
     """Payloads. A sum follows the embedding, and the attention and MLP of each layer."""
     split, hidden = settings.tp > 1, config.hidden_size
-    in_layers, each = 2 * config.num_layers, _EXACT_SUM if settings.backend == "native" else _FLOAT
+    in_layers, each = 2 * config.num_layers, CAPABILITIES[settings.backend].partial_sum_bytes
     return {
         "sums": (in_layers + 1) * split,
         "sum_bytes": (in_layers * each + _FLOAT) * hidden * split,

@@ -1,1 +1,1 @@
-"""The one model definition. GPT-3 and LLaMA are configurations of it."""
+"""The model: its description, its shards and its forward pass. Nothing here imports torch."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpt3dist.model.rope import RopeConfig
-from gpt3dist.ops.interface import Activation
+from gpt3dist.ops.interface import ACTIVATIONS, Activation
 
 MOST_HEADS = 1 << 16  # a mistyped count would fill memory with a table for each head
 MOST_POSITIONS = 1 << 24  # RoPE takes positions in fp32, which holds no larger integer exactly
@@ -52,6 +52,8 @@ class GPT3Config:
             value = getattr(self, name)
             if type(value) is not int or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be in {list(ACTIVATIONS)}, not {self.activation!r}")
         if self.num_attention_heads > MOST_HEADS:
             raise ValueError(f"num_attention_heads must be at most {MOST_HEADS:,}")
         if self.max_positions > MOST_POSITIONS:
@@ -67,6 +69,15 @@ class GPT3Config:
                 f"{self.num_attention_heads} attention heads cannot share "
                 f"{self.num_kv_heads} key-value heads evenly"
             )
+
+    @property
+    def gated(self) -> bool:
+        """Whether the MLP has a gate projection beside its up projection."""
+        return ACTIVATIONS[self.activation].gated
+
+    @property
+    def learned_positions(self) -> bool:
+        return self.rope is None
 
     def score_scale(self, layer: int) -> float:
         scale = self.head_size**-0.5 if self.attention_scale is None else self.attention_scale

@@ -1,11 +1,18 @@
-"""The canonical tensors of a model, and the slice of each that a rank holds."""
+"""The canonical tensors of a model, the slice of each that a rank holds, and loading them."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.ops.weight import Array, Weight
+from gpt3dist.model.spec import Axis, Modules, ModuleSpec, model_modules
+from gpt3dist.ops.capabilities import Capabilities
+from gpt3dist.ops.interface import Backend, KVShape, Matrix
+from gpt3dist.ops.weight import Array, Weight, to_numpy
 from gpt3dist.parallel.partition import Partition
 
 _VOCABULARY_UNIT = 64  # the widest native tile
@@ -19,44 +26,28 @@ class StoredTensor(Protocol):
 
 
 class TensorSpec(NamedTuple):
-    axes: tuple[str, ...]  # what each dimension counts; see Shard.span
+    axes: tuple[Axis, ...]
     shape: tuple[int, ...]
 
 
+class Parameters(NamedTuple):
+    """One module's slices, in the form that the back end computes with."""
+
+    weight: Matrix | Array
+    bias: Array | None
+
+
 def canonical_tensors(config: GPT3Config) -> dict[str, TensorSpec]:
-    """Every tensor of the model by name. Linear weights are [out, in]."""
-    axes: dict[str, tuple[str, ...]] = {"word_embeddings.weight": ("vocabulary", "hidden")}
-
-    def add(name: str, bias: bool, *dimensions: str) -> None:
-        axes[f"{name}.weight"] = dimensions
-        if bias:
-            axes[f"{name}.bias"] = dimensions[:1]
-
-    norm_bias = config.normalization == "layernorm"
-    if config.rope is None:
-        add("position_embeddings", False, "positions", "hidden")
-    for layer in (f"layers.{index}" for index in range(config.num_layers)):
-        add(f"{layer}.input_norm", norm_bias, "hidden")
-        add(f"{layer}.attention.query", config.qkv_bias, "heads", "hidden")
-        add(f"{layer}.attention.key", config.qkv_bias, "kv_heads", "hidden")
-        add(f"{layer}.attention.value", config.qkv_bias, "kv_heads", "hidden")
-        if config.qk_norm:
-            add(f"{layer}.attention.query_norm", norm_bias, "head")
-            add(f"{layer}.attention.key_norm", norm_bias, "head")
-        add(f"{layer}.attention.dense", config.dense_bias, "hidden", "heads")
-        add(f"{layer}.post_attention_norm", norm_bias, "hidden")
-        if config.activation == "swiglu":
-            add(f"{layer}.mlp.gate", config.mlp_bias, "ffn", "hidden")
-        add(f"{layer}.mlp.up", config.mlp_bias, "ffn", "hidden")
-        add(f"{layer}.mlp.down", config.mlp_bias, "hidden", "ffn")
-    add("final_norm", norm_bias, "hidden")
-    if not config.tied_head:
-        add("head", False, "vocabulary", "hidden")
-    whole = Shard(config)
-    return {
-        name: TensorSpec(dimensions, tuple(len(whole.span(axis)) for axis in dimensions))
-        for name, dimensions in axes.items()
-    }
+    """Every tensor of the model, by the name that checkpoints are read into. Matrices are
+    [outputs, inputs]."""
+    whole, tensors = Shard(config), {}
+    for module in whole.modules.values():
+        for name, axes in module.parts.items():
+            shape = whole.shape(axes)
+            tensors[f"{name}.weight"] = TensorSpec(axes, shape)
+            if module.bias:
+                tensors[f"{name}.bias"] = TensorSpec(axes[:1], shape[:1])
+    return tensors
 
 
 @dataclass(frozen=True)
@@ -91,67 +82,118 @@ class Shard:
         owners = self._kv_owners()
         return range(owners[0], owners[-1] + 1) if owners else range(0)
 
-    @property
+    @cached_property
     def kv_of_head(self) -> tuple[int, ...]:
+        """The local KV head of each local query head."""
         first = self.kv_heads.start
         return tuple(owner - first for owner in self._kv_owners())
+
+    @cached_property
+    def copies_kv_heads(self) -> bool:
+        """Whether any KV head is on several ranks."""
+        held = sum(len(replace(self, rank=rank).kv_heads) for rank in range(self.tp))
+        return held > self.config.num_kv_heads
+
+    @property
+    def kv_shape(self) -> KVShape:
+        return KVShape(len(self.layers), len(self.kv_heads), self.config.head_size)
 
     @property
     def vocabulary(self) -> Partition:
         return Partition(self.config.vocab_size, self.tp, _VOCABULARY_UNIT)
 
-    @property
-    def ffn_chunk(self) -> int:
-        """MLP columns that are summed together. It fixes the bits, so it ignores the degree.
+    @cached_property
+    def modules(self) -> Modules:
+        """Those of this pipeline stage."""
+        every = model_modules(self.config).items()
+        return {path: module for path, module in every if all(map(self.holds, module.parts))}
 
-        Long chunks are faster; ten or more keep the shards even.
+    def chunk(self, axis: Axis) -> int:
+        """The inputs of a row-parallel layer that are summed together and never split over ranks.
+
+        It fixes the bits, so it ignores the degree. Long chunks are faster; ten or more keep the
+        shards even.
         """
+        if axis == "heads":
+            return self.config.head_size
         return next((n for n in (256, 128, 64) if 10 * n <= self.config.ffn_hidden_size), 32)
 
-    def span(self, axis: str) -> range:
-        config, size = self.config, self.config.head_size
-        match axis:
-            case "heads" | "kv_heads":
-                heads = self.heads if axis == "heads" else self.kv_heads
-                return range(heads.start * size, heads.stop * size)
-            case "ffn":
-                return Partition(config.ffn_hidden_size, self.tp, self.ffn_chunk)[self.rank]
-            case "vocabulary":
-                return self.vocabulary[self.rank]
-        whole = {"hidden": config.hidden_size, "head": size, "positions": config.max_positions}
-        return range(whole[axis])
+    def span(self, axis: Axis) -> range:
+        """This rank's part of a dimension."""
+        return self._spans[axis]
+
+    def shape(self, axes: tuple[Axis, ...]) -> tuple[int, ...]:
+        return tuple(len(self.span(axis)) for axis in axes)
+
+    def slices(self, axes: tuple[Axis, ...]) -> tuple[slice, ...]:
+        return tuple(slice(span.start, span.stop) for span in map(self.span, axes))
+
+    def elements(self, module: ModuleSpec) -> int:
+        """Of this rank's part of a module's weight."""
+        return sum(math.prod(self.shape(axes)) for axes in module.parts.values())
+
+    def weight_bytes(self, backend: Capabilities, dtype: str, quantize: str | None) -> int:
+        """Bytes of this shard's weights on a back end; `dtype` must not be `auto`."""
+        total = 0.0
+        for module in self.modules.values():
+            int8_head = bool(quantize) and module.kind == "head" and backend.int8_head
+            each = backend.weight_bytes(dtype, quantize if module.linear or int8_head else None)
+            if int8_head and self.config.tied_head and self.pp == 1:
+                each *= 2  # the calibrated head is a second copy of the embedding
+            # Norms and biases are fp32.
+            total += self.elements(module) * (4 if module.kind == "norm" else each)
+            total += 4 * module.bias * sum(len(self.span(a[0])) for a in module.parts.values())
+        return int(total)
 
     def holds(self, name: str) -> bool:
         """Whether the canonical tensor belongs to this pipeline stage."""
-        module, index, *_ = name.split(".")
+        module, *path = name.split(".")
         if module == "layers":
-            return int(index) in self.layers
+            return int(path[0]) in self.layers
         if module == "word_embeddings":
             return self.first_stage or (self.last_stage and self.config.tied_head)
         return self.first_stage if module == "position_embeddings" else self.last_stage
 
-    def index(self, spec: TensorSpec) -> tuple[slice, ...]:
-        return tuple(slice(span.start, span.stop) for span in map(self.span, spec.axes))
+    @cached_property
+    def _spans(self) -> dict[Axis, range]:
+        config, size = self.config, self.config.head_size
+        return {
+            "hidden": range(config.hidden_size),
+            "head": range(size),
+            "positions": range(config.max_positions),
+            # The tensor-parallel axes.
+            "heads": range(self.heads.start * size, self.heads.stop * size),
+            "kv_heads": range(self.kv_heads.start * size, self.kv_heads.stop * size),
+            "ffn": Partition(config.ffn_hidden_size, self.tp, self.chunk("ffn"))[self.rank],
+            "vocabulary": self.vocabulary[self.rank],
+        }
 
     def _kv_owners(self) -> list[int]:
         group = self.config.num_attention_heads // self.config.num_kv_heads
         return [head // group for head in self.heads]
 
 
-class ShardReader:
-    """Reads a shard's slices of a checkpoint, and nothing else."""
+def load_weights(
+    shard: Shard, tensors: Mapping[str, StoredTensor], ops: Backend
+) -> dict[str, Parameters]:
+    """Read the shard's slices of the canonical `tensors`, and nothing else, into a back end."""
+    return {path: _load(module, shard, tensors, ops) for path, module in shard.modules.items()}
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], shard: Shard) -> None:
-        self.shard = shard
-        self._tensors, self._specs = tensors, canonical_tensors(shard.config)
 
-    def read(self, name: str) -> Array:
-        return self._tensors[name][self.shard.index(self._specs[name])]
-
-    def weight(self, module: str) -> Weight:
-        name = f"{module}.weight"
-        stored = self.read(name)
-        return stored if isinstance(stored, Weight) else Weight("float", stored)
-
-    def bias(self, module: str) -> Array | None:
-        return self.read(f"{module}.bias") if f"{module}.bias" in self._specs else None
+def _load(
+    module: ModuleSpec, shard: Shard, tensors: Mapping[str, StoredTensor], ops: Backend
+) -> Parameters:
+    slices = {name: shard.slices(axes) for name, axes in module.parts.items()}
+    parts = [tensors[f"{name}.weight"][index] for name, index in slices.items()]
+    bias = None
+    if module.bias:
+        biases = [to_numpy(tensors[f"{name}.bias"][index[:1]]) for name, index in slices.items()]
+        bias = ops.vector(np.concatenate([part.astype(np.float32) for part in biases]))
+    if module.kind == "norm":
+        return Parameters(ops.vector(*parts), bias)
+    weights = [part if isinstance(part, Weight) else Weight("float", part) for part in parts]
+    if not module.linear:
+        return Parameters(ops.table(weights[0], head=module.kind == "head"), bias)
+    inputs = next(iter(module.parts.values()))[1]
+    chunk = shard.chunk(inputs) if module.kind == "row" else 0
+    return Parameters(ops.matrix(weights, gated=module.gated, chunk=chunk), bias)

@@ -1,7 +1,7 @@
 """Rotary position embeddings as a table of cosines and sines.
 
-Frequencies are rounded as transformers rounds them: in fp32, by torch, in the same order of
-operations. A last bit of a frequency is worth 0.0005 radians at position 8,000.
+Frequencies are rounded as transformers rounds them: in fp32, with torch's power function and
+order of operations. A last bit of a frequency is worth 0.0005 radians at position 8,000.
 """
 
 import math
@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gpt3dist.errors import CheckpointError
+from gpt3dist.model.powf import Floats, powf
+from gpt3dist.ops.interface import Backend, Rotation
 from gpt3dist.ops.plan import Plan
 
 RopeKind = Literal["default", "linear", "ntk", "dynamic", "yarn", "longrope", "llama3"]
@@ -92,11 +92,9 @@ class RopeTable:
     never changes, since tapes and CUDA graphs hold it.
     """
 
-    def __init__(
-        self, rope: RopeConfig, max_positions: int, step_rows: int, device: torch.device
-    ) -> None:
+    def __init__(self, rope: RopeConfig, max_positions: int, step_rows: int, ops: Backend) -> None:
         shape = max_positions + (step_rows if rope.switch_length else 0), 2, rope.dims // 2
-        self.entries = torch.empty(shape, dtype=torch.float32, device=device)
+        self.rotation, self._convert = Rotation(ops.empty(shape), rope.interleaved), ops.from_numpy
         self._rope, self._max_positions, self._filled = rope, max_positions, 0
         self.extend(1)
 
@@ -104,7 +102,8 @@ class RopeTable:
         """Fill the entries of the first `length` positions. Unused positions cost nothing."""
         while self._filled < min(length, self._max_positions):
             block = range(self._filled, min(self._filled + _BLOCK, self._max_positions))
-            self.entries[block.start : block.stop] = rope_table(self._rope, block)
+            entries = self._convert(rope_table(self._rope, block))
+            self.rotation.table[block.start : block.stop] = entries
             self._filled = block.stop
 
     def prepare(self, plan: Plan) -> None:
@@ -116,55 +115,62 @@ class RopeTable:
         for length in set(lengths.tolist()) - {0}:
             rows = lengths == length
             entries = rope_table(self._rope, plan.positions[rows].tolist(), length)
-            self.entries[plan.rope_rows[rows].tolist()] = entries.to(self.entries.device)
+            self.rotation.table[plan.rope_rows[rows].tolist()] = self._convert(entries)
 
 
-def rope_table(rope: RopeConfig, positions: Sequence[int], length: int | None = None) -> Tensor:
+def rope_table(rope: RopeConfig, positions: Sequence[int], length: int | None = None) -> Floats:
     """[positions, 2, pairs] in fp32: cosines, then sines, within a sequence of `length` tokens.
 
     Without `length`, each position is the last of its sequence, as in decoding.
     """
-    frequencies = np.tile(_frequencies(rope, length or 1).numpy(), (len(positions), 1))
-    if length is None and rope.switch_length:
-        for row, position in enumerate(positions):
-            if position >= rope.switch_length:
-                frequencies[row] = _frequencies(rope, position + 1).numpy()
+    lengths = [length or 1]
+    if length is None and rope.switch_length and len(positions):
+        lengths = [max(position + 1, rope.switch_length) for position in positions]
+    distinct, rows = np.unique(lengths, return_inverse=True)
+    frequencies = _frequencies(rope, distinct)[rows]
     # fp64 functions of the fp32 angle round the same way in every vector lane.
-    angles = (np.array(positions, np.float32)[:, None] * frequencies).astype(np.float64)
+    angles = (_floats(positions)[:, None] * frequencies).astype(np.float64)
     table = np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
-    return torch.from_numpy(table * np.float32(rope.attention_factor))
+    return table * np.float32(rope.attention_factor)
 
 
-def _frequencies(rope: RopeConfig, length: int) -> Tensor:
-    """[pairs] radians a position, in a sequence of `length` tokens."""
+@np.errstate(all="ignore")  # equal llama3 factors divide by zero
+def _frequencies(rope: RopeConfig, lengths: np.ndarray) -> Floats:
+    """[lengths, pairs] radians a position, in a sequence of each length.
+
+    torch divides a number by a tensor as `1 / tensor * number`, so that form is kept here.
+    """
     original = rope.original_positions or 0
-    base: float | Tensor = rope.base
-    if rope.kind == "dynamic" and length > original:
-        stretch = rope.factor * _floats(length) / original - (rope.factor - 1)
-        base = base * stretch ** (rope.dims / (rope.dims - 2))
-    periods = base ** (_floats(range(0, rope.dims, 2)) / rope.dims)  # positions a radian
+    bases, stretched = np.full(len(lengths), rope.base, np.float32), lengths > original
+    if rope.kind == "dynamic":
+        stretch = rope.factor * _floats(lengths[stretched]) / original - (rope.factor - 1)
+        bases[stretched] *= _floats([x ** (rope.dims / (rope.dims - 2)) for x in stretch.tolist()])
+    distinct, rows = np.unique(bases, return_inverse=True)
+    # Positions a radian.
+    periods = powf(distinct, _floats(range(0, rope.dims, 2)) / rope.dims)[rows]
     match rope.kind:
         case "linear":
             return 1 / periods / rope.factor
         case "longrope":
-            factors = rope.long_factor if length > original else rope.short_factor
+            factors = np.where(stretched[:, None], rope.long_factor, rope.short_factor)
             return 1 / (_floats(factors) * periods)
         case "yarn":
             kept = 1 - _yarn_ramp(rope, original)
             return 1 / (rope.factor * periods) * (1 - kept) + 1 / periods * kept
         case "llama3":
             plain, low, high = 1 / periods, rope.low_freq_factor, rope.high_freq_factor
-            turns = original / (2 * math.pi / plain)  # over the original context
-            kept = ((turns - low) / (high - low)).nan_to_num().clamp(0, 1)
+            wavelengths = 1 / plain * (2 * math.pi)
+            turns = 1 / wavelengths * original  # over the original context
+            kept = np.nan_to_num((turns - low) / (high - low)).clip(0, 1)
             return (1 - kept) * plain / rope.factor + kept * plain
     return 1 / periods
 
 
-def _floats(values: Any) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device="cpu")
+def _floats(values: Any) -> Floats:
+    return np.array(values, np.float32)
 
 
-def _yarn_ramp(rope: RopeConfig, original: int) -> Tensor:
+def _yarn_ramp(rope: RopeConfig, original: int) -> Floats:
     """[pairs]: 0 where a pair turns more than beta_fast times, 1 below beta_slow times."""
     first, last = (
         rope.dims * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(rope.theta))
@@ -173,4 +179,4 @@ def _yarn_ramp(rope: RopeConfig, original: int) -> Tensor:
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.dims - 1)
-    return ((_floats(range(rope.dims // 2)) - first) / (last - first or 0.001)).clamp(0, 1)
+    return ((_floats(range(rope.dims // 2)) - first) / (last - first or 0.001)).clip(0, 1)

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import Logits
@@ -16,32 +15,60 @@ Rows: TypeAlias = Any  # activations, [rows, width]
 Matrix: TypeAlias = Any  # a weight, [out, in]
 Batch: TypeAlias = Any  # the current step's tokens, positions and KV memory
 
-Activation = Literal["gelu_tanh", "gelu", "squared_relu", "swiglu"]
+Activation: TypeAlias = str  # a key of ACTIVATIONS
+
+
+class ActivationSpec(NamedTuple):
+    native_code: int  # its value in `enum Activation` of csrc/api.h
+    gated: bool = False  # it combines a gate and an up projection
+
+
+# The kernels are in csrc/kernels/linear.h, ops/reference/fused.py and ops/triton/activation.py.
+ACTIVATIONS = {
+    "gelu_tanh": ActivationSpec(1),
+    "gelu": ActivationSpec(2),
+    "squared_relu": ActivationSpec(3),
+    "swiglu": ActivationSpec(4, gated=True),
+}
 
 
 class Group(Protocol):
-    """The ranks that share one layer."""
+    """A tensor-parallel group: the ranks that share one layer."""
 
     rank: int
     size: int
     capturable: bool  # its collectives can be part of a CUDA graph
 
-    def all_reduce(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Array) -> None:
         """Sum over ranks, in place."""
 
-    def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
+    def all_gather(self, tensor: Array, sizes: Sequence[int], dim: int) -> Array:
         """Join the ranks' tensors, whose extents along `dim` are `sizes`."""
 
 
+class SingleRank:
+    """The group of an unsplit model."""
+
+    rank = 0
+    size = 1
+    capturable = True
+
+    def all_reduce(self, tensor: Array) -> None:
+        pass
+
+    def all_gather(self, tensor: Array, sizes: Sequence[int], dim: int) -> Array:
+        return tensor
+
+
 class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
+    weight: Array
+    bias: Array | None
     epsilon: float
     rms: bool
 
 
 class Rotation(NamedTuple):
-    table: Tensor  # [positions, 2, pairs] fp32: cosines, then sines
+    table: Array  # [positions, 2, pairs] fp32: cosines, then sines
     interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + pairs)
 
 
@@ -69,7 +96,7 @@ class KVShape(NamedTuple):
     head_size: int
 
 
-class Limits(NamedTuple):
+class PlanLimits(NamedTuple):
     """The most that one plan may hold."""
 
     rows: int
@@ -91,24 +118,28 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    """Widths may be zero: a rank can hold no heads, columns or vocabulary rows."""
+    """The operators. `ops.capabilities` says what else a caller may rely on.
 
-    name: str
-    device: torch.device
-    dtype: torch.dtype  # of the weights
-    quantize: str | None
+    Widths may be zero: a rank can hold no heads, columns or vocabulary rows.
+    """
 
     def matrix(self, parts: Sequence[Weight], *, gated: bool = False, chunk: int = 0) -> Matrix:
-        """Stack `parts` along the outputs. `gated` parts are SwiGLU's gate and up.
+        """Stack `parts` along the outputs. `gated` parts are a gate and an up projection.
 
-        `chunk` marks a row-parallel weight, whose inputs are summed in runs of that length.
+        `chunk` marks a row-parallel weight, whose inputs are summed in chunks of that length.
         """
 
     def table(self, weight: Weight, *, head: bool) -> Matrix:
         """A weight for `embedding` and, if `head`, for `logits`."""
 
-    def vector(self, values: Array) -> Tensor:
-        """A bias or a norm's gain."""
+    def vector(self, values: Array) -> Array:
+        """A bias or a norm's gain, in fp32."""
+
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """An fp32 array that operators can read, such as the RoPE table."""
+
+    def from_numpy(self, values: np.ndarray) -> Array:
+        """`values` in a form that can be assigned to a part of an `empty` array."""
 
     def embedding(self, batch: Batch, table: Matrix, first: int) -> Rows:
         """A partial sum: `table` holds the ids from `first` on, and other ids give zero."""
@@ -116,18 +147,18 @@ class Backend(Protocol):
     def position_embedding(self, batch: Batch, table: Matrix) -> Rows: ...
 
     def linear(
-        self, x: Rows, matrix: Matrix, bias: Tensor | None, activation: Activation | None
+        self, x: Rows, matrix: Matrix, bias: Array | None, activation: Activation | None
     ) -> Rows:
-        """The product with its epilogue: bias, bias_gelu or SwiGLU."""
+        """A column-parallel matmul, fused with its bias and activation."""
 
     def partial_linear(self, x: Rows, matrix: Matrix) -> Rows:
-        """This rank's term of a row-parallel product."""
+        """This rank's term of a row-parallel matmul."""
 
     def reduce(self, partial: Rows, group: Group) -> Rows:
-        """The sum of the ranks' partial sums."""
+        """The all-reduce of the ranks' partial sums."""
 
     def add_norm(
-        self, update: Rows, bias: Tensor | None, residual: Rows | None, norm: Norm | None
+        self, update: Rows, bias: Array | None, residual: Rows | None, norm: Norm | None
     ) -> tuple[Rows, Rows]:
         """bias_dropout_add and a norm: (norm(sum), sum) of (update + bias) + residual in fp32.
 
@@ -143,18 +174,16 @@ class Backend(Protocol):
     def logits(self, x: Rows, table: Matrix, group: Group, sizes: Sequence[int]) -> Rows:
         """fp32 logits over the whole vocabulary, of which rank r holds `sizes[r]` ids."""
 
-    def receive(self, batch: Batch, width: int, fill: Callable[[Tensor], None]) -> Rows:
+    def receive(self, batch: Batch, width: int, fill: Callable[[Array], None]) -> Rows:
         """fp32 rows that `fill` writes on each step: the input of a pipeline stage."""
 
-    def send(self, x: Rows, take: Callable[[Tensor], None]) -> None:
+    def send(self, x: Rows, take: Callable[[Array], None]) -> None:
         """Hand fp32 rows to `take` on each step; they are valid only during that call."""
-
-    def page_bytes(self, shape: KVShape) -> int: ...
 
     def kv_memory(self, shape: KVShape, pages: int) -> Any: ...
 
     def compile(
-        self, forward: Callable[[Batch], Rows | None], kv_memory: Any, limits: Limits
+        self, forward: Callable[[Batch], Rows | None], kv_memory: Any, limits: PlanLimits
     ) -> Program:
         """`forward` returns the result of `logits`, or None after `send`.
 

@@ -1,5 +1,8 @@
 """Naming a back end's arithmetic, so that stored results can be known to be reproducible."""
 
+from gpt3dist.ops.capabilities import CAPABILITIES
+from gpt3dist.ops.native.library import ThreadPool
+
 # Raise this in any release that can give other tokens or log-probabilities for the same request:
 # a kernel's rounding, a sampling rule, how a prompt is encoded, or which settings are honoured.
 _REVISION = 4
@@ -13,11 +16,7 @@ def numerics_id(backend: str) -> str:
 
 def instruction_set(backend: str) -> str | None:
     """The one that this process runs, on the native back end."""
-    if backend != "native":
-        return None
-    from gpt3dist.ops.native.library import Engine
-
-    return Engine().isa
+    return None if CAPABILITIES[backend].uses_torch else ThreadPool().isa
 
 
 def same_bits(first: object, second: object) -> bool:

@@ -55,6 +55,14 @@ class Weight:
         return values
 
 
+def group_size_within(chunk: int, preferred: int) -> int:
+    """A quantization group never crosses a row-parallel chunk, so no scale depends on the degree.
+
+    `chunk` is 0 for a column-parallel weight.
+    """
+    return chunk if chunk % preferred else preferred
+
+
 def to_numpy(array: Array) -> np.ndarray:
     """A view of a CPU tensor, or a copy of one on a GPU. An array is returned as it is."""
     if isinstance(array, np.ndarray):

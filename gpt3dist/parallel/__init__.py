@@ -1,1 +1,1 @@
-"""Who owns which heads, columns and rows, and the layers and collectives that follow from it."""
+"""Partitioning, and Megatron's tensor-parallel layers, collectives and loss in torch."""

@@ -8,41 +8,34 @@ from torch import Tensor
 from torch.distributed import AllreduceOptions, BroadcastOptions, ProcessGroup
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from gpt3dist.ops.interface import Group
+from gpt3dist.ops.interface import Group, SingleRank
+from gpt3dist.ops.reference.transfer import to_torch
+from gpt3dist.ops.weight import Array
 
 GroupLike: TypeAlias = Group | ProcessGroup | None
 
 
-class SingleRank:
-    """The group of an unsplit model."""
-
-    rank = 0
-    size = 1
-    capturable = True
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        pass
-
-    def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
-        return tensor
-
-
 class DistributedGroup:
-    """A torch.distributed group, or a bare gloo or NCCL one made without `init_process_group`."""
+    """A torch.distributed group, or a bare gloo or NCCL one made without `init_process_group`.
+
+    Its collectives also take the native back end's NumPy arrays.
+    """
 
     def __init__(self, process_group: ProcessGroup) -> None:
         self.process_group = process_group
         self.rank, self.size = process_group.rank(), process_group.size()
         self.capturable = "nccl" in process_group.name().lower()  # in a CUDA graph
 
-    def all_reduce(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Array) -> None:
+        tensor = to_torch(tensor)
         dense = tensor.contiguous()
         _run(self.process_group.allreduce, [dense], options=AllreduceOptions())
         if dense is not tensor:
             tensor.copy_(dense)
 
-    def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
+    def all_gather(self, tensor: Array, sizes: Sequence[int], dim: int) -> Tensor:
         """One collective into one buffer, and one copy to join the parts."""
+        tensor = to_torch(tensor)
         shape = list(tensor.shape)
         shape[dim] = max(sizes)
         own = tensor.detach().contiguous()

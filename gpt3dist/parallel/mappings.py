@@ -4,7 +4,7 @@ A tensor is either whole, with the same values and gradient on every rank, or sp
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +13,6 @@ from torch import Tensor
 from gpt3dist.ops.interface import Group
 
 _Map = Callable[[Tensor], Tensor]
-
-
-class CopiedHeads(NamedTuple):
-    """A QKV weight ends with rows `span` of the `total` key rows, then the same value rows."""
-
-    span: range
-    total: int
 
 
 def copy_to_ranks(x: Tensor, group: Group) -> Tensor:
@@ -43,18 +36,26 @@ def gather_from_ranks(x: Tensor, group: Group, sizes: Sequence[int], dim: int) -
     )
 
 
-def gathered_linear(x: Tensor, weight: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
-    """The product of all ranks' rows of `x`. Only this rank's are kept for the backward pass."""
-    return _GatheredLinear.apply(x, weight, group, sizes)
+def column_parallel_linear(
+    x: Tensor, weight: Tensor, group: Group, rows: Sequence[int] | None
+) -> Tensor:
+    """Under sequence parallelism rank r holds `rows[r]` rows of `x`. They are all-gathered for
+    the matmul, and only this rank's are kept for the backward pass."""
+    x = x.to(weight.dtype)
+    if rows is None:
+        return F.linear(copy_to_ranks(x, group), weight)
+    return _GatheredLinear.apply(x, weight, group, rows)
 
 
-def tie_copied_heads(qkv: Tensor, group: Group, copied: CopiedHeads) -> Tensor:
-    """Every copy of a key or value head gets the sum of the copies' gradients."""
-    span = copied.span
+def tie_copied_heads(qkv: Tensor, group: Group, span: range, total: int) -> Tensor:
+    """Every copy of a key or value head gets the sum of the copies' gradients.
+
+    `qkv` ends with rows `span` of the model's `total` key rows, then the same value rows.
+    """
 
     def backward(grad: Tensor) -> Tensor:
         queries, own = grad.tensor_split([len(grad) - 2 * len(span)])
-        whole = grad.new_zeros(2, copied.total, *grad.shape[1:])
+        whole = grad.new_zeros(2, total, *grad.shape[1:])
         whole[:, span.start : span.stop] = own.unflatten(0, (2, len(span)))
         return torch.cat([queries, *_sum(whole, group)[:, span.start : span.stop]])
 

@@ -95,7 +95,7 @@ def _copied(
     for name, spec in canonical_tensors(live.config).items():
         whole = lazy.whole(live.tensors[name])
         if shard.holds(name):
-            slices[name] = whole[shard.index(spec)].copy()
+            slices[name] = whole[shard.slices(spec.axes)].copy()
         tensors[name] = lazy.Lazy(spec.shape, whole.dtype, partial(_own_slice, slices, name))
     return dataclasses.replace(live, tensors=tensors, tokenizer=tokenizer)
 

@@ -12,6 +12,7 @@ from gpt3dist.errors import CheckpointError, EngineError
 from gpt3dist.generation.capacity import Capacity
 from gpt3dist.generation.executor import Executor, RopeSwitch, StepMemoryError
 from gpt3dist.generation.step import SamplerOutput, SchedulerOutput
+from gpt3dist.ops.capabilities import CAPABILITIES
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import Logits
 from gpt3dist.runtime.failures import CLOSED, FailureMonitor
@@ -57,7 +58,7 @@ class InProcessExecutor(Executor):
         self.compare_checkpoints(asked, checkpoint)
         self.settings = settings = self._resolve_defaults(asked, config)
         self.worker = worker = Worker(settings, config, self.info)
-        room = sizing.plan_capacity(settings, config, worker.ops, self.info)
+        room = sizing.plan_capacity(settings, config, self.info)
         self.capacity = self._agree_on_capacity(config, room)
         try:
             worker.load(checkpoint, self.capacity, self._rendezvous(), self.failures)
@@ -65,8 +66,9 @@ class InProcessExecutor(Executor):
         except BaseException:
             worker.close()
             raise
-        self.batch_invariant = settings.backend == "native"
-        self.asynchronous = settings.backend == "triton" and settings.pp == 1
+        backend = CAPABILITIES[settings.backend]
+        self.batch_invariant = backend.batch_invariant
+        self.asynchronous = backend.asynchronous and settings.pp == 1
         self.compute_bound = settings.device == "cpu"
         self._draft_bytes = worker.runner.program.draft_bytes()
         self.draft_share = self._draft_bytes / sizing.weight_bytes(settings, worker.shard)

@@ -8,9 +8,10 @@ from glob import glob
 from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import Shard
+from gpt3dist.ops.capabilities import CAPABILITIES
 from gpt3dist.ops.interface import Backend
 from gpt3dist.ops.native.backend import NativeBackend
-from gpt3dist.ops.native.library import Engine, is_built
+from gpt3dist.ops.native.library import ThreadPool, is_built
 from gpt3dist.runtime.host import imported_torch, numa_nodes, usable_cores
 from gpt3dist.runtime.settings import RankInfo, Settings
 
@@ -58,7 +59,7 @@ def resolve_defaults(settings: Settings, config: GPT3Config, local_ranks: int) -
 def needs_torch(settings: Settings) -> bool:
     """False where the native back end runs. With `auto` values, True if it might not."""
     if settings.backend != "auto":
-        return settings.backend != "native"
+        return CAPABILITIES[settings.backend].uses_torch
     return not is_built() or (settings.device != "cpu" and _may_have_gpu())
 
 
@@ -120,20 +121,18 @@ def choose_cpus(nodes: list[set[int]], info: RankInfo, threads: int) -> set[int]
 
 
 def make_backend(settings: Settings, device: str, spin: bool) -> Backend:
-    import torch
-
-    dtype = getattr(torch, settings.dtype)
+    dtype = settings.dtype
     if settings.backend == "native":
-        return NativeBackend(dtype, settings.quantize, Engine(settings.threads or 1, spin))
+        return NativeBackend(dtype, settings.quantize, ThreadPool(settings.threads or 1, spin))
     if settings.backend == "torch":
         from gpt3dist.ops.reference import TorchBackend
 
-        return TorchBackend(dtype, settings.quantize, torch.device(device))
+        return TorchBackend(dtype, settings.quantize, device)
     try:
         from gpt3dist.ops.triton import TritonBackend
     except ModuleNotFoundError as error:
         raise ValueError(f"backend 'triton' needs the package {error.name}") from error
-    return TritonBackend(dtype, settings.quantize, torch.device(device))
+    return TritonBackend(dtype, settings.quantize, device)
 
 
 def _may_have_gpu() -> bool:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpt3dist.errors import EngineError
-from gpt3dist.ops.interface import Group
+from gpt3dist.ops.interface import Group, SingleRank
 from gpt3dist.ops.native.library import is_built
 from gpt3dist.ops.native.shared import SharedGroup
-from gpt3dist.parallel.group import SingleRank
 from gpt3dist.runtime.placement import has_own_gpus
 from gpt3dist.runtime.settings import Settings
 

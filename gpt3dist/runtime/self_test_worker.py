@@ -11,7 +11,7 @@ import re
 import signal
 import zlib
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from torch import Tensor
 
 from gpt3dist.generation.capacity import Capacity
 from gpt3dist.model.layout import Shard, canonical_tensors
-from gpt3dist.ops.interface import Backend
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan, pages_for, placeholder
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.selection import TorchLogits
@@ -59,7 +58,7 @@ def judge(settings: Settings, shard: Shard, device: str) -> Verdict:
     try:
         if device != "cpu":
             torch.cuda.set_device(device)
-        Comparison(make_backend(settings, device, spin=False), shard).run()
+        Comparison(cast(TorchBackend, make_backend(settings, device, spin=False)), shard).run()
     except Mismatch as mismatch:
         return Verdict(str(mismatch), repeatable=True)
     except Exception as error:
@@ -90,7 +89,7 @@ class LoneRank:
 class Comparison:
     """Every shape of step runs more than once, so that its graph is replayed on new inputs."""
 
-    def __init__(self, ops: Backend, shard: Shard) -> None:
+    def __init__(self, ops: TorchBackend, shard: Shard) -> None:
         self._random, self._vocabulary = np.random.default_rng(0), shard.config.vocab_size
         self._tolerance = _TOLERANCES[ops.quantize or str(ops.dtype).removeprefix("torch.")]
         self._beams = _GPU_BEAMS if ops.device.type == "cuda" else _INTERPRETER_BEAMS
@@ -217,7 +216,7 @@ def _noise(count: int, device: torch.device) -> Tensor:
     return torch.from_numpy(np.random.default_rng(1).standard_normal(count, np.float32)).to(device)
 
 
-def _random_tensors(shard: Shard, ops: Backend) -> dict[str, Tensor]:
+def _random_tensors(shard: Shard, ops: TorchBackend) -> dict[str, Tensor]:
     """Each is a view of a short run of noise, with rows that start a few values apart.
 
     Every matmul keeps its input's size, so an error anywhere shows in the logits.

@@ -1,19 +1,13 @@
 """How much memory the ranks need, worked out from shapes alone."""
 
 import dataclasses
-import math
-
-import torch
 
 from gpt3dist.errors import Argument, ArgumentError, ArgumentMemoryError
 from gpt3dist.generation.capacity import Capacity
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.inference import kv_shape
-from gpt3dist.model.layout import Shard, canonical_tensors
-from gpt3dist.ops.interface import Backend
-from gpt3dist.ops.native import weights as native
+from gpt3dist.model.layout import Shard
+from gpt3dist.ops.capabilities import CAPABILITIES
 from gpt3dist.ops.plan import PAGE_TOKENS
-from gpt3dist.ops.reference import int8
 from gpt3dist.runtime.host import free_memory
 from gpt3dist.runtime.placement import device_of, gpus, shard_of
 from gpt3dist.runtime.settings import CPU_KV_SHARE, GPU_KV_SHARE, MAX_RANKS, RankInfo, Settings
@@ -33,25 +27,16 @@ def shards(settings: Settings, config: GPT3Config) -> list[Shard]:
 
 def weight_bytes(settings: Settings, shard: Shard) -> int:
     """Bytes of this shard's weights; `auto` values must be resolved."""
-    total, floats = 0.0, getattr(torch, settings.dtype).itemsize
-    is_native, tied = settings.backend == "native", shard.config.tied_head
-    run = native.INT8_RUN if is_native else int8.INT8_RUN
-    head = "word_embeddings.weight" if tied else "head.weight"
-    for name, spec in canonical_tensors(shard.config).items():
-        if not shard.holds(name):
-            continue
-        quantized = settings.quantize and (
-            name.startswith("layers.") or (name == head and is_native)
-        )
-        each = 1 + 4 / run if quantized else floats
-        count = math.prod(len(shard.span(axis)) for axis in spec.axes)
-        if quantized and name == head and tied and shard.pp == 1:
-            count *= 2  # the centred head is a copy
-        total += count * (each if spec.axes[1:] else 4)  # vectors are fp32
-    return int(total)
+    return shard.weight_bytes(CAPABILITIES[settings.backend], settings.dtype, settings.quantize)
 
 
-def plan_capacity(settings: Settings, config: GPT3Config, ops: Backend, info: RankInfo) -> Capacity:
+def page_bytes(settings: Settings, shard: Shard) -> int:
+    """Bytes of this shard's part of a KV page."""
+    backend = CAPABILITIES[settings.backend]
+    return backend.page_bytes(shard.kv_shape, settings.dtype, settings.quantize)
+
+
+def plan_capacity(settings: Settings, config: GPT3Config, info: RankInfo) -> Capacity:
     """Size the KV cache from what is free now, before this host's ranks load their shards."""
     if settings.device == "cpu":
         free, ranks, place, share = free_memory(), info.host_ranks, "this host", CPU_KV_SHARE
@@ -75,7 +60,7 @@ def plan_capacity(settings: Settings, config: GPT3Config, ops: Backend, info: Ra
             f"the model needs {size_text(weights)} on {place}, which has {size_text(free)} free; "
             + _remedy(settings, config, free)
         )
-    page = sum(ops.page_bytes(kv_shape(shard)) for shard in sharing)
+    page = sum(page_bytes(settings, shard) for shard in sharing)
     wanted = settings.kv_memory
     size = wanted if isinstance(wanted, int) else int((wanted or share) * (free - weights))
     if size > free - weights:

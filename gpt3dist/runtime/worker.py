@@ -16,10 +16,9 @@ import numpy as np
 
 from gpt3dist.generation.capacity import Capacity
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import InferenceParams
 from gpt3dist.model.layout import Shard, StoredTensor, canonical_tensors
-from gpt3dist.ops.interface import Backend, Limits
+from gpt3dist.model.transformer import Transformer
+from gpt3dist.ops.interface import Backend, PlanLimits
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import Logits
 from gpt3dist.runtime import placement
@@ -44,9 +43,9 @@ class ModelRunner:
         groups: ProcessGroups,
         capacity: Capacity,
     ) -> None:
-        self.model = GPT3Model(shard, tensors, ops, groups.tp, capacity.rows)
-        memory = InferenceParams(shard, ops, capacity.pages).kv_memory
-        limits = Limits(capacity.rows, capacity.outputs, shard.config.max_positions)
+        self.model = Transformer.load(shard, tensors, ops, groups.tp, capacity.rows)
+        memory = ops.kv_memory(shard.kv_shape, capacity.pages)
+        limits = PlanLimits(capacity.rows, capacity.outputs, shard.config.max_positions)
         step = partial(self.model.step, receive=groups.receive, send=groups.send)
         self.program = ops.compile(step, memory, limits)
 

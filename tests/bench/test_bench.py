@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpt3dist.bench import limits
-from gpt3dist.bench.floor import Limits, floor_seconds
+from gpt3dist.bench.floor import HardwareLimits, floor_seconds
 from gpt3dist.bench.workloads import WORKLOADS, PromptSource, Workload, prose
 from gpt3dist.checkpoint import open_checkpoint
 from gpt3dist.cli import main
@@ -52,7 +52,7 @@ def test_missing_tokens_or_sequences_are_noticed():
 def test_floors_of_gpt2_agree_with_its_published_size():
     config = open_checkpoint("random:gpt3-125m").config
     layers, head, token = 12 * 12 * 768**2, 50257 * 768, 2 * 12 * 768
-    reading, multiplying = Limits(1, float("inf")), Limits(float("inf"), 1)
+    reading, multiplying = HardwareLimits(1, float("inf")), HardwareLimits(float("inf"), 1)
     beams = Workload("", (100,), 3, beam_width=4)
     read = 3 * (layers + head) + (100 + 104) * token  # the beams share the prompt
     assert floor_seconds(beams, config, "float32", reading) == 4 * read
@@ -79,7 +79,7 @@ def test_every_workload_runs_and_decode_also_streams():
     assert [record["stream"] for record in records[:3]] == [False, True, False]
     config = open_checkpoint("random:tiny").config
     for record in records:
-        measured = Limits(record["bandwidth"], record["peak"])
+        measured = HardwareLimits(record["bandwidth"], record["peak"])
         floor = floor_seconds(WORKLOADS[record["workload"]], config, "int8", measured)
         assert record["floor"] == floor
         assert len(record["runs"]) == 2

@@ -7,12 +7,11 @@ import torch
 import transformers
 
 from gpt3dist.checkpoint import open_checkpoint
-from gpt3dist.model.gpt3 import GPT3Model
 from gpt3dist.model.layout import Shard
-from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.interface import SingleRank
 from gpt3dist.ops.reference.transfer import to_torch
 from gpt3dist.ops.weight import Weight
-from gpt3dist.parallel.group import SingleRank
+from gpt3dist.training.module import GPT3Module
 
 DATA = Path(__file__).parents[1] / "data"
 WRITTEN_BY_MEGATRON_CORE = ["gpt_torch", "gpt_torch_dist_mcore021", "llama_torch_dist"]
@@ -53,7 +52,7 @@ def logits(source, ids=IDS):
     if isinstance(source, torch.nn.Module):
         return source(torch.tensor([ids])).logits[0]
     checkpoint = open_checkpoint(source) if isinstance(source, Path) else source
-    model = GPT3Model(Shard(checkpoint.config), checkpoint.tensors, TorchBackend(), SingleRank())
+    model = GPT3Module(Shard(checkpoint.config), checkpoint.tensors, SingleRank())
     return model.eval()(torch.tensor([ids])).logits[0]
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from gpt3dist.model.layout import Shard
+from gpt3dist.ops.interface import SingleRank
 from gpt3dist.ops.plan import placeholder
 from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata, Survivors
 from gpt3dist.ops.triton import TritonBackend
-from gpt3dist.parallel.group import DistributedGroup, SingleRank
+from gpt3dist.parallel.group import DistributedGroup
 
 from ..triton.kernels.models import LLAMA, build
 from ..triton.kernels.twins import BF16, DEVICE, F32, INTERPRETED, assert_close, quiet

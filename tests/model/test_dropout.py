@@ -5,8 +5,8 @@ from model.twins import canonical, gradients, oracle, tokens, twin
 from parallel.thread_ranks import on_ranks
 from torch.testing import assert_close
 
-from gpt3dist.model import gpt3
-from gpt3dist.parallel.dropout import RandomStream
+from gpt3dist.training import module
+from gpt3dist.training.dropout import RandomStream
 
 RATES = {"hidden_dropout": 0.2, "attention_dropout": 0.3}
 CPU = torch.device("cpu")
@@ -42,7 +42,7 @@ def test_transformers_gives_the_same_gradients_with_the_same_masks(monkeypatch):
 @pytest.mark.parametrize("name", ["gpt2", "qwen3"])
 @pytest.mark.parametrize("tp", [2, 3])
 def test_masks_do_not_depend_on_the_degree_or_on_recomputing(name, tp, monkeypatch):
-    monkeypatch.setattr(gpt3, "shared_seed", lambda *_: 7)  # threads race for torch's generator
+    monkeypatch.setattr(module, "shared_seed", lambda *_: 7)  # threads race for torch's generator
     want = trained(twin(name, **RATES))
     assert abs(want[0] - trained(twin(name))[0]) > 0.01
 

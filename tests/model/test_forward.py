@@ -1,5 +1,7 @@
 """Masks, positions, the loss mask, incremental decoding and bad arguments."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,9 @@ from model.twins import CONFIGS, POSITIONS, canonical, oracle, tokens, twin
 from parallel.thread_ranks import on_ranks
 from torch.testing import assert_close
 
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import InferenceParams
-from gpt3dist.ops.interface import Limits
+from gpt3dist.model.layout import Shard
+from gpt3dist.model.transformer import Transformer
+from gpt3dist.ops.interface import PlanLimits
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.reference import TorchBackend
 
@@ -85,10 +87,10 @@ def test_step_matches_transformers_and_never_drops_out(name):
     want = oracle(name)(IDS[:1]).logits[0, -2:]
 
     def check(group):
-        model = twin(name, group, hidden_dropout=0.5, attention_dropout=0.5)
-        model.sequence_parallel = True
-        memory = InferenceParams(model.shard, model.ops, 1).kv_memory
-        program = model.ops.compile(model.step, memory, Limits(7, 2, 7))
+        config = replace(CONFIGS[name], hidden_dropout=0.5, attention_dropout=0.5)
+        shard, ops = Shard(config, group.size, group.rank), TorchBackend()
+        model = Transformer.load(shard, canonical(oracle(name).named_parameters()), ops, group)
+        program = ops.compile(model.step, ops.kv_memory(shard.kv_shape, 1), PlanLimits(7, 2, 7))
         logits = program.run(Plan.build(IDS[0].tolist(), range(7), [0] * 7, [5, 6], [0]))
         assert_close(logits.values, want, **CLOSE)
 
@@ -139,9 +141,3 @@ def test_misused_inference_params_are_refused_and_stay_usable():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         twin("gpt2")(**{"input_ids": IDS} | arguments)
-
-
-def test_forward_refuses_quantized_weights():
-    model, tensors = twin("gpt2"), canonical(oracle("gpt2").named_parameters())
-    with pytest.raises(ValueError, match="float weights"):
-        GPT3Model(model.shard, tensors, TorchBackend(quantize="int8"), model.group)(IDS)

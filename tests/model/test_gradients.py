@@ -58,7 +58,7 @@ def test_clipped_steps_keep_every_copy_equal_to_the_whole_model(name):
             F.cross_entropy(model(ids).logits.mT, labels).backward()
         assert_close(model.clip_grad_norm_(0.5), norm, **CLOSE)
         torch.optim.SGD(model.parameters(), lr=1).step()
-        want = type(model)(model.shard, stepped, model.ops, group)
+        want = type(model)(model.shard, stepped, group)
         assert_close(model.state_dict(), want.state_dict(), **CLOSE)
 
     on_ranks(3, check)

@@ -2,6 +2,7 @@ import copy
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from transformers import GPTNeoXConfig, LlamaConfig
@@ -48,7 +49,7 @@ def assert_matches(rope, rotary):
         cos, sin = rotary(torch.zeros(1), torch.tensor([[position]]))
         assert cos.shape[-1] == rope.dims
         expected = torch.cat([cos[0], sin[0]])[:, : rope.dims // 2]
-        ours = rope_table(rope, range(position, position + 1))[0]
+        ours = torch.from_numpy(rope_table(rope, range(position, position + 1))[0])
         torch.testing.assert_close(ours, expected, atol=5e-7, rtol=0)
 
 
@@ -82,7 +83,7 @@ def test_an_entry_depends_on_its_position_alone(scaling):
     for edge in (4096, 8192):
         block = range(edge - 21, edge + 22)
         alone = [rope_table(rope, range(position, position + 1)) for position in block]
-        assert torch.equal(rope_table(rope, block), torch.cat(alone))
+        assert np.array_equal(rope_table(rope, block), np.concatenate(alone))
 
 
 @pytest.mark.parametrize("name", ["default", "linear", "dynamic", "yarn", "llama3"])
@@ -154,6 +155,6 @@ def test_unsupported_settings_are_named(scaling, named):
 def test_interleaved_pairs_share_the_table_but_are_not_exported():
     rope = RopeConfig(dims=8, interleaved=True)
     half_split = replace(rope, interleaved=False)
-    assert torch.equal(rope_table(rope, range(9)), rope_table(half_split, range(9)))
+    assert np.array_equal(rope_table(rope, range(9)), rope_table(half_split, range(9)))
     with pytest.raises(CheckpointError, match="interleaved"):
         rope_to_hf(rope)

@@ -9,12 +9,11 @@ import torch
 import transformers
 
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.gpt3 import GPT3Model
 from gpt3dist.model.layout import Shard
 from gpt3dist.model.rope import RopeConfig
-from gpt3dist.model.weights import whole_tensors
-from gpt3dist.ops.reference import TorchBackend
-from gpt3dist.parallel.group import SingleRank
+from gpt3dist.ops.interface import SingleRank
+from gpt3dist.training.gathering import whole_tensors
+from gpt3dist.training.module import GPT3Module
 
 # 100 ids are two units of the vocabulary, so a third rank holds none.
 VOCABULARY, HIDDEN, POSITIONS = 100, 24, 48
@@ -161,7 +160,7 @@ def canonical(named):
 def twin(name, group=None, dtype=torch.float32, **changes):
     group = group or SingleRank()
     shard = Shard(replace(CONFIGS[name], **changes), group.size, group.rank)
-    model = GPT3Model(shard, canonical(oracle(name).named_parameters()), TorchBackend(dtype), group)
+    model = GPT3Module(shard, canonical(oracle(name).named_parameters()), group, dtype)
     model.jit_fusion = False
     return model
 

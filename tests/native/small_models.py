@@ -3,14 +3,12 @@
 import torch
 
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import InferenceParams
 from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.model.rope import RopeConfig
-from gpt3dist.ops.interface import Limits
+from gpt3dist.model.transformer import Transformer
+from gpt3dist.ops.interface import PlanLimits, SingleRank
 from gpt3dist.ops.native.backend import NativeBackend
-from gpt3dist.ops.native.library import Engine
-from gpt3dist.parallel.group import SingleRank
+from gpt3dist.ops.native.library import ThreadPool
 
 LLAMA = {"normalization": "rmsnorm", "activation": "swiglu", "tied_head": False}
 NO_BIAS = {"qkv_bias": False, "dense_bias": False, "mlp_bias": False}
@@ -37,10 +35,10 @@ CONFIGS = {
 }  # fmt: skip
 # Precision, and the error allowed relative to the logits' size: a few roundings of the format.
 MODES = {
-    "fp32": (torch.float32, None, 1e-5),
-    "fp16": (torch.float16, None, 4e-3),
-    "bf16": (torch.bfloat16, None, 3e-2),
-    "int8": (torch.float32, "int8", 6e-2),  # the twin rounds without rotating first
+    "fp32": ("float32", None, 1e-5),
+    "fp16": ("float16", None, 4e-3),
+    "bf16": ("bfloat16", None, 3e-2),
+    "int8": ("float32", "int8", 6e-2),  # the twin rounds without rotating first
 }
 
 
@@ -56,19 +54,20 @@ def weights(config):
 
 def program(config, ops, shard=None, group=None, tensors=None, rows=320):
     shard = shard or Shard(config)
-    model = GPT3Model(shard, tensors or weights(config), ops, group or SingleRank())
-    model.extend_rope_table(rows)
-    memory = InferenceParams(shard, ops, rows // 5).kv_memory
-    return ops.compile(model.step, memory, Limits(rows, rows, rows))
+    model = Transformer.load(shard, tensors or weights(config), ops, group or SingleRank())
+    if model.rope_table:
+        model.rope_table.extend(rows)
+    memory = ops.kv_memory(shard.kv_shape, rows // 5)
+    return ops.compile(model.step, memory, PlanLimits(rows, rows, rows))
 
 
 def native(config, mode, isa=None, threads=2, **more):
-    return program(config, NativeBackend(*MODES[mode][:2], Engine(threads, False, isa)), **more)
+    return program(config, NativeBackend(*MODES[mode][:2], ThreadPool(threads, False, isa)), **more)
 
 
 def logits(program, plan):
     result = program.run(plan)
-    return result.values if hasattr(result, "values") else result.slot.tensor(plan).clone()
+    return result.values if hasattr(result, "values") else torch.tensor(result.slot.array(plan))
 
 
 def error(found, expected):

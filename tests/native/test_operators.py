@@ -22,6 +22,7 @@ from gpt3dist.ops.native.library import instruction_sets
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.weight import Weight
 from gpt3dist.runtime.host import memory_file
 
 TOKENS = np.random.default_rng(0).integers(0, 64, 300)
@@ -146,8 +147,8 @@ def test_stored_int8_weights_keep_their_levels_and_scales(isa):
     config, tensors = CONFIGS["llama"], weights(CONFIGS["llama"])
     for name in [name for name, t in tensors.items() if "embed" not in name and t.dim() == 2]:
         scale = tensors[name].abs().amax(1) / 128
-        tensors[name] = (tensors[name] / scale[:, None]).round().clamp(-128, 127).to(torch.int8)
-        tensors[f"{name}_scale"] = scale
+        levels = (tensors[name] / scale[:, None]).round().clamp(-128, 127).to(torch.int8)
+        tensors[name] = Weight("int8", levels, scale[:, None])
     expected = run(program(config, TorchBackend(), tensors=tensors), 20)
     for mode in ("fp32", "int8"):
         found = run(native(config, mode, isa, tensors=tensors), 20)

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 from gpt3dist.errors import EngineError
-from gpt3dist.ops.native.library import Engine, instruction_sets
+from gpt3dist.ops.native.library import ThreadPool, instruction_sets
 from gpt3dist.ops.native.memory import allocate
 from gpt3dist.ops.native.selection import NativeLogits
 from gpt3dist.ops.native.tape import Slot
@@ -22,8 +22,8 @@ def native(values, isa):
     slot = Slot(width, False)
     slot.memory = allocate(slot.stride * rows)
     slot.memory[:] = 0x7F  # huge values in the padding
-    slot.tensor(Plan.build(*[range(rows)] * 3, [], [])).copy_(values)
-    logits = NativeLogits(Engine(3, False, isa), slot)
+    slot.array(Plan.build(*[range(rows)] * 3, [], []))[:] = values.numpy()
+    logits = NativeLogits(ThreadPool(3, False, isa), slot)
     logits.rows = rows
     return logits
 

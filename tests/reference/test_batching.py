@@ -7,16 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpt3dist.checkpoint.presets import read_preset
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import Shard
-from gpt3dist.ops.interface import Attention, KVShape, Limits, Rotation
+from gpt3dist.model.transformer import Transformer
+from gpt3dist.ops.interface import Attention, KVShape, PlanLimits, Rotation, SingleRank
 from gpt3dist.ops.plan import Plan, pages_for
 from gpt3dist.ops.reference import TorchBackend, selection, tiling
 from gpt3dist.ops.reference.attention import PagedBatch
 from gpt3dist.ops.reference.selection import TorchLogits, noise
 from gpt3dist.ops.selection import NEUTRAL_RECORD, NONE_LEFT, NOT_FINITE, SamplingMetadata
-from gpt3dist.parallel.group import SingleRank
 
 
 class Operations(TorchDispatchMode):
@@ -109,9 +107,9 @@ def test_attention_stays_within_its_memory(chunks, monkeypatch):
 def test_a_step_takes_the_same_operations_at_any_batch():
     checkpoint, ops = read_preset("tiny"), TorchBackend()
     shard = Shard(checkpoint.config)
-    model = GPT3Model(shard, checkpoint.tensors, ops, SingleRank())
+    model = Transformer.load(shard, checkpoint.tensors, ops, SingleRank())
     program = ops.compile(
-        model.step, ops.kv_memory(kv_shape(shard), 999).zero_(), Limits(*[999] * 3)
+        model.step, ops.kv_memory(shard.kv_shape, 999).zero_(), PlanLimits(*[999] * 3)
     )
 
     def count(batch):

@@ -14,14 +14,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpt3dist.checkpoint import open_checkpoint
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import Shard, canonical_tensors
-from gpt3dist.ops.interface import Limits
+from gpt3dist.model.transformer import Transformer
+from gpt3dist.ops.interface import PlanLimits, SingleRank
 from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata, Survivors
 from gpt3dist.ops.triton import TritonBackend, backend, selection
 from gpt3dist.ops.triton.placeholders import fill_in
-from gpt3dist.parallel.group import SingleRank
 
 from .plans import make_plan
 
@@ -86,8 +84,8 @@ def program(preset, dtype, quantize=None, layers=1):
     shapes = {name: spec.shape for name, spec in canonical_tensors(shard.config).items()}
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     ops = TritonBackend(dtype, quantize, "meta")
-    model = GPT3Model(shard, tensors, ops, SingleRank())
-    return ops.compile(model.step, ops.kv_memory(kv_shape(shard), 32), Limits(256, 32, 256))
+    model = Transformer.load(shard, tensors, ops, SingleRank())
+    return ops.compile(model.step, ops.kv_memory(shard.kv_shape, 32), PlanLimits(256, 32, 256))
 
 
 def names(kernels):

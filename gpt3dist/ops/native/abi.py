@@ -5,9 +5,11 @@ from enum import IntEnum
 
 import numpy as np
 
+from gpt3dist.ops.weight import BFLOAT16
+
 PAD = 16
-RUN_INFO_BYTES = 12
-MEETING_BYTES = 128
+GROUP_INFO_BYTES = 12
+BARRIER_BYTES = 128
 
 Status = IntEnum("Status", "OK BAD_PLAN BAD_METADATA OUT_OF_MEMORY ABORTED", start=0)
 Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64", start=0)
@@ -15,7 +17,12 @@ NormKind = IntEnum("NormKind", "NONE LAYER RMS", start=0)
 OpKind = IntEnum(
     "OpKind", "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS REFINE SYNC", start=0
 )
-ACTIVATIONS = (None, "gelu_tanh", "gelu", "squared_relu", "swiglu")
+FORMATS = {
+    np.dtype(np.float32): Format.F32,
+    np.dtype(np.float16): Format.F16,
+    BFLOAT16: Format.BF16,
+    np.dtype(np.int8): Format.I8,
+}
 
 CHOICE = np.dtype([("parent", "i4"), ("token", "i4"), ("score", "f4"), ("logprob", "f4")])
 
@@ -30,11 +37,13 @@ def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
 
 class Buffer(Structure):
     _fields_ = _fields(
-        (c_void_p, "data"), (c_int64, "stride"), (c_int32, "format width run outputs_only rotated")
+        (c_void_p, "data"),
+        (c_int64, "stride"),
+        (c_int32, "format width group_size outputs_only hadamard"),
     )
 
 
-class Source(Structure):
+class StoredMatrix(Structure):
     _fields_ = _fields(
         (c_void_p, "data scales"), (c_int64, "row_stride input_stride"), (c_int32, "format rows")
     )
@@ -42,7 +51,7 @@ class Source(Structure):
 
 class Matrix(Structure):
     _fields_ = _fields(
-        (c_void_p, "data"), (c_int32, "format outputs inputs run exact gated rotated")
+        (c_void_p, "data"), (c_int32, "format outputs inputs group_size exact gated hadamard")
     )
 
 
@@ -63,7 +72,7 @@ class Attention(Structure):
 
 class Peers(Structure):
     _fields_ = _fields(
-        (c_void_p, "meeting sums"), (c_int64, "slot_stride"), (c_int32, "rank size may_spin")
+        (c_void_p, "barrier sums"), (c_int64, "slot_stride"), (c_int32, "rank size may_spin")
     )
 
 
@@ -72,7 +81,7 @@ class Op(Structure):
         (c_int32, "kind activation first_id"),
         (Buffer, "input residual out out_f32 total"),
         (Matrix, "matrix"),
-        (Source, "table"),
+        (StoredMatrix, "table"),
         (c_void_p, "bias"),
         (Norm, "norm"),
         (Attention, "attention"),
@@ -80,7 +89,7 @@ class Op(Structure):
     )
 
 
-class Limits(Structure):
+class Bounds(Structure):
     _fields_ = _fields((c_int32, "rows outputs positions pages"))
 
 

@@ -1,26 +1,27 @@
-"""Recording the exchanges between ranks: in shared memory, or as pauses for torch.distributed."""
+"""Recording all-reduces and all-gathers: in shared memory, or as pauses for torch.distributed."""
 
 from collections.abc import Sequence
 
-from gpt3dist.ops.interface import Group, Limits
+from gpt3dist.ops.interface import Group, PlanLimits
 from gpt3dist.ops.native.abi import Format, Op, OpKind
 from gpt3dist.ops.native.memory import Bytes, allocate
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.native.tape import Rows, Slot, Tape
 from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.weight import to_numpy
 
 
-class Exchange:
+class Collectives:
     """The memory through which all the programs of a rank reach the other ranks."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: PlanLimits) -> None:
         self.logits: Slot | None = None
         self._limits = limits
         self._sums: list[Bytes] = []
         self._turn = 0
         self._shared: SharedGroup | None = None
 
-    def sum(self, tape: Tape, partial: Rows, group: Group) -> Rows:
+    def all_reduce(self, tape: Tape, partial: Rows, group: Group) -> Rows:
         slot, op = partial.floats(), Op(OpKind.REDUCE)
         slot.format = Format.F64 if partial.exact else Format.F32
         if isinstance(group, SharedGroup):
@@ -34,12 +35,12 @@ class Exchange:
             op.peers = group.peers
             op.peers.sums, op.peers.slot_stride = self._sums[2].ctypes.data, size
         else:
-            tape.add(lambda plan: group.all_reduce(slot.tensor(plan)), {"input": slot})
+            tape.add(lambda plan: group.all_reduce(slot.array(plan)), {"input": slot})
         out = Rows(partial.width, partial.outputs_only)
         tape.add(op, {"input": slot}, out=out)
         return out
 
-    def gather(self, tape: Tape, part: Rows, group: Group, sizes: Sequence[int]) -> None:
+    def all_gather(self, tape: Tape, part: Rows, group: Group, sizes: Sequence[int]) -> None:
         """Has each rank write its columns of the logits in place."""
         if self.logits is None:
             self.logits = Slot(sum(sizes), True)
@@ -51,12 +52,12 @@ class Exchange:
         own.memory, own.row_bytes = whole.memory[4 * sum(sizes[: group.rank]) :], whole.stride
 
         def exchange(plan: Plan) -> None:
-            whole.tensor(plan).copy_(group.all_gather(own.tensor(plan), sizes, 1))
+            whole.array(plan)[:] = to_numpy(group.all_gather(own.array(plan), sizes, 1))
 
         if group.size > 1 and not isinstance(group, SharedGroup):
             tape.add(exchange, {})
 
     def end_step(self, tape: Tape) -> None:
-        """Once all have met, the logits are complete and the sums are free for the next step."""
+        """After this barrier the logits are complete and the partial sums' memory is free."""
         if self._shared:
             tape.add(Op(OpKind.SYNC, peers=self._shared.peers), {})

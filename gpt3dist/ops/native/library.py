@@ -1,4 +1,4 @@
-"""Loading the compiled kernels, and one rank's threads. Nothing here imports torch."""
+"""Loading the compiled kernels, and one rank's threads."""
 
 import ctypes
 import functools
@@ -66,8 +66,8 @@ def instruction_sets() -> dict[str, Kernels]:
     return {kernels.contents.name.decode(): kernels.contents for kernels in found}
 
 
-class Engine:
-    """A thread pool and the kernels of one instruction set. One call at a time."""
+class ThreadPool:
+    """Threads that run the kernels of one instruction set. One call at a time."""
 
     def __init__(self, threads: int = 1, may_spin: bool = True, isa: str | None = None) -> None:
         sets = instruction_sets()
@@ -77,7 +77,7 @@ class Engine:
                 f"{ISA_VARIABLE} must be one of {', '.join(sets)} on this processor, "
                 f"not {self.isa!r}"
             )
-        self.kernels, self.handle = sets[self.isa], c_void_p()
+        self.threads, self.kernels, self.handle = threads, sets[self.isa], c_void_p()
         check(library().g3_open(byref(self.kernels), threads, may_spin, byref(self.handle)))
         # At exit another thread may still be inside a call.
         weakref.finalize(self, library().g3_close, self.handle).atexit = False

@@ -1,84 +1,78 @@
 """Replaying a recorded forward pass, on the real weights or on their 4-bit draft."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import byref
 from typing import Any, Literal
 
 import numpy as np
 
-from gpt3dist.ops.interface import Group, Limits
+from gpt3dist.ops.interface import PlanLimits
 from gpt3dist.ops.native import abi
-from gpt3dist.ops.native.collectives import Exchange
-from gpt3dist.ops.native.library import Engine, check, library
+from gpt3dist.ops.native.collectives import Collectives
+from gpt3dist.ops.native.library import ThreadPool, check, library
 from gpt3dist.ops.native.selection import NativeLogits
-from gpt3dist.ops.native.tape import Rows, Scratch, Tape
+from gpt3dist.ops.native.tape import BufferPool, Rows, Tape
 from gpt3dist.ops.native.weights import Packed, Packer
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
 
-SPARE_PAGES = 3  # after the scheduler's, for the sample that centres a quantized head
+SPARE_PAGES = 3  # after the scheduler's, for the sample that calibrates a quantized head
 # Weights that fit a processor's cache are read too quickly for a draft to gain anything.
 DRAFT_MIN_BYTES = 1 << 20
 
-Purpose = Literal["real", "draft", "sample"]
+Purpose = Literal["real", "draft", "calibration"]
 
 
 class Recording:
-    """One pass of the model over the back end. A "sample" stops short of the head."""
+    """One pass of the model over the back end. A "calibration" stops short of the head."""
 
-    def __init__(self, purpose: Purpose, exchange: Exchange) -> None:
+    def __init__(self, purpose: Purpose, collectives: Collectives) -> None:
         self.tape = Tape()
         self.matrices: list[Packed] = []
         self.head: Packed | None = None
-        self.hidden: np.ndarray | None = None  # the head's input, once a sample has run
-        self._purpose, self._exchange = purpose, exchange
+        self.hidden: np.ndarray | None = None  # the head's input, once a calibration pass has run
+        self._purpose, self.collectives = purpose, collectives
 
     def weights(self, matrix: Packed) -> Packed:
         self.matrices.append(matrix)
         return matrix.draft if self._purpose == "draft" and matrix.draft else matrix
 
     def observes(self, x: Rows, head: Packed) -> bool:
+        """Whether this is a calibration pass, which ends here by keeping the head's input `x`."""
         self.head = head
-        if self._purpose != "sample":
+        if self._purpose != "calibration":
             return False
         slot = x.floats()
 
         def observe(plan: Plan) -> None:
             # The first position is an outlier in most models.
-            self.hidden = slot.tensor(plan).numpy()[min(1, plan.rows - 1) :].copy()
+            self.hidden = slot.array(plan)[min(1, plan.rows - 1) :].copy()
 
         self.tape.add(observe, {"input": slot})
         return True
-
-    def sum(self, partial: Rows, group: Group) -> Rows:
-        return self._exchange.sum(self.tape, partial, group)
-
-    def gather(self, part: Rows, group: Group, sizes: Sequence[int]) -> Rows:
-        self._exchange.gather(self.tape, part, group, sizes)
-        return part
 
 
 class NativeProgram:
     def __init__(
         self,
-        engine: Engine,
+        pool: ThreadPool,
         packer: Packer,
         record: Callable[[Recording], None],
-        limits: Limits,
+        limits: PlanLimits,
         pages: int,
     ) -> None:
-        self._engine, self._packer, self._record_into = engine, packer, record
-        self._limits, self._pages = abi.Limits(*limits, pages + SPARE_PAGES), pages
-        self._scratch, self._exchange = Scratch(limits), Exchange(limits)
+        self._pool, self._packer, self._record_into = pool, packer, record
+        self._limits, self._pages = abi.Bounds(*limits, pages + SPARE_PAGES), pages
+        self._buffers, self._collectives = BufferPool(limits), Collectives(limits)
         self._run = library().g3_run
-        if packer.rounds:
-            sample = self._sample()
+        if packer.lossy:
+            sample = self._calibration_pass()
             if sample.head and sample.hidden is not None:
-                packer.centre(sample.head, sample.hidden)
+                packer.calibrate(sample.head, sample.hidden)
             packer.float_head = None
         self._real, real_pieces = self._record("real")
         self._pieces = [real_pieces]  # the draft's follow
-        logits = self._exchange.logits
-        self._logits = None if logits is None else NativeLogits(engine, logits)
+        logits = self._collectives.logits
+        self._logits = None if logits is None else NativeLogits(pool, logits)
 
     def run(self, plan: Plan) -> NativeLogits | None:
         self._replay(self._pieces[plan.draft], plan)
@@ -92,22 +86,22 @@ class NativeProgram:
 
     def build_draft(self) -> None:
         head = self._real.head
-        assert head is not None  # there is one stage, so all ranks run the sample or none
-        hidden = None if self._packer.is_balanced(head) else self._sample().hidden
+        assert head is not None  # there is one stage, so all ranks run this pass or none
+        hidden = None if self._packer.is_smoothed(head) else self._calibration_pass().hidden
         for real in self._real.matrices:
             real.draft = self._packer.draft(real, hidden if real is head else None)
         self._draft, pieces = self._record("draft")
         self._pieces[1:] = [pieces]
 
     def _record(self, purpose: Purpose) -> tuple[Recording, list[Any]]:
-        recording = Recording(purpose, self._exchange)
+        recording = Recording(purpose, self._collectives)
         self._record_into(recording)
-        self._exchange.end_step(recording.tape)
-        return recording, recording.tape.finish(self._scratch)
+        self._collectives.end_step(recording.tape)
+        return recording, recording.tape.finish(self._buffers)
 
-    def _sample(self) -> Recording:
+    def _calibration_pass(self) -> Recording:
         """Run the model on fixed ids, mostly low ones, which are a vocabulary's common tokens."""
-        recording, pieces = self._record("sample")
+        recording, pieces = self._record("calibration")
         count = min(SPARE_PAGES * PAGE_TOKENS, self._limits.outputs, self._limits.positions)
         rows = np.arange(count)
         tokens = np.geomspace(10, 4000, 53).astype(int)[rows * 23 % 53]
@@ -122,4 +116,4 @@ class NativeProgram:
                 piece(plan)
             else:
                 limits, length = byref(self._limits), len(plan.data)
-                check(self._run(self._engine.handle, piece, len(piece), limits, data, length))
+                check(self._run(self._pool.handle, piece, len(piece), limits, data, length))

@@ -1,5 +1,6 @@
-"""The ranks of one host, summing through shared memory."""
+"""The ranks of one host, with collectives through shared memory."""
 
+import math
 import mmap
 import os
 import weakref
@@ -7,12 +8,11 @@ from collections.abc import Sequence
 from ctypes import byref
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from gpt3dist.ops.native.abi import MEETING_BYTES, Peers, round_up
+from gpt3dist.ops.native.abi import BARRIER_BYTES, Peers, round_up
 from gpt3dist.ops.native.library import check, library
 from gpt3dist.ops.native.memory import Bytes
+from gpt3dist.ops.weight import Array
 
 
 class SharedGroup:
@@ -29,8 +29,8 @@ class SharedGroup:
         self._fd, self._used = fd, 0
         weakref.finalize(self, os.close, fd)
         os.ftruncate(fd, 1 << 42)  # sparse, and the same on every rank, so order is no matter
-        self._meeting, self._slots = self.allocate(MEETING_BYTES), np.empty((size, 0), np.uint8)
-        self.peers = Peers(self._meeting.ctypes.data, None, 0, rank, size, may_spin)
+        self._barrier, self._slots = self.allocate(BARRIER_BYTES), np.empty((size, 0), np.uint8)
+        self.peers = Peers(self._barrier.ctypes.data, None, 0, rank, size, may_spin)
 
     def allocate(self, size: int) -> Bytes:
         """Zeros that all ranks see."""
@@ -39,32 +39,40 @@ class SharedGroup:
         self._used += size
         return np.frombuffer(mapping, np.uint8)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         check(library().g3_meet(byref(self.peers)))
 
     def abort(self) -> None:
         """Make every wait of every rank raise, now and from now on. Any thread may call this."""
         library().g3_abort(byref(self.peers))
 
-    def all_reduce(self, tensor: Tensor) -> None:
+    # These take the torch back end's tensors. The native one records its collectives on the tape.
+
+    def all_reduce(self, tensor: Array) -> None:
+        import torch
+
         parts = self._exchange(tensor, [tensor.shape] * self.size)
         tensor.copy_(torch.stack(parts).sum(0))
-        self.meet()
+        self.barrier()
 
-    def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int) -> Tensor:
-        shapes = [torch.Size((*tensor.shape[:dim], n, *tensor.shape[dim + 1 :])) for n in sizes]
+    def all_gather(self, tensor: Array, sizes: Sequence[int], dim: int) -> Array:
+        import torch
+
+        shapes = [(*tensor.shape[:dim], n, *tensor.shape[dim + 1 :]) for n in sizes]
         joined = torch.cat(self._exchange(tensor, shapes), dim)
-        self.meet()
+        self.barrier()
         return joined
 
-    def _exchange(self, tensor: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
-        """Every rank's tensor, valid until the next `meet`."""
-        needed = round_up(max(1, *(shape.numel() for shape in shapes)) * tensor.itemsize, 64)
+    def _exchange(self, tensor: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
+        """Every rank's tensor, valid until the next `barrier`."""
+        import torch
+
+        needed = round_up(max(1, *map(math.prod, shapes)) * tensor.itemsize, 64)
         if needed > self._slots.shape[1]:
             total = 2 * needed * self.size  # with room to grow
             self._slots = self.allocate(total)[:total].reshape(self.size, -1)
         slots = torch.from_numpy(self._slots).view(tensor.dtype)
-        parts = [slot[: s.numel()].view(s) for slot, s in zip(slots, shapes, strict=True)]
+        parts = [slot[: math.prod(s)].view(s) for slot, s in zip(slots, shapes, strict=True)]
         parts[self.rank].copy_(tensor)
-        self.meet()
+        self.barrier()
         return parts

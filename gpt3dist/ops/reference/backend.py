@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Limits, Norm
+from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Norm, PlanLimits
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
 from gpt3dist.ops.reference import fused
 from gpt3dist.ops.reference.attention import PagedBatch, split_heads
@@ -25,28 +26,33 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
 
 
 class TorchBackend:
-    name = "torch"
-
     def __init__(
         self,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | str = "float32",
         quantize: str | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        self.dtype, self.quantize, self.device = dtype, quantize, torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        self.quantize, self.device = quantize, torch.device(device)
 
     def matrix(
         self, parts: Sequence[Weight], *, gated: bool = False, chunk: int = 0
     ) -> Tensor | Int8Matrix:
         if self.quantize:
             return Int8Matrix(parts, chunk, self.device)
-        return nn.Parameter(torch.cat([self._floats(part) for part in parts]))
+        return torch.cat([self._floats(part) for part in parts])
 
     def table(self, weight: Weight, *, head: bool) -> Tensor:
-        return nn.Parameter(self._floats(weight).clone(memory_format=torch.contiguous_format))
+        return self._floats(weight).clone(memory_format=torch.contiguous_format)
 
     def vector(self, values: Array) -> Tensor:
-        return nn.Parameter(to_torch(values).to(self.device, torch.float32, copy=True))
+        return to_torch(values).to(self.device, torch.float32, copy=True)
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def from_numpy(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
 
     def embedding(self, batch: PagedBatch, table: Tensor, first: int) -> Tensor:
         return look_up(batch.tokens - first, table)
@@ -91,22 +97,19 @@ class TorchBackend:
         return group.all_gather(F.linear(x.to(self.dtype), table).float(), sizes, dim=1)
 
     def receive(self, batch: PagedBatch, width: int, fill: Callable[[Tensor], None]) -> Tensor:
-        x = torch.empty(len(batch.tokens), width, dtype=torch.float32, device=self.device)
+        x = self.empty((len(batch.tokens), width))
         fill(x)
         return x
 
     def send(self, x: Tensor, take: Callable[[Tensor], None]) -> None:
         take(x)
 
-    def page_bytes(self, shape: KVShape) -> int:
-        return shape.layers * 2 * shape.heads * PAGE_TOKENS * shape.head_size * self.dtype.itemsize
-
     def kv_memory(self, shape: KVShape, pages: int) -> Tensor:
         size = (shape.layers, pages, 2, shape.heads, PAGE_TOKENS, shape.head_size)
         return torch.empty(size, dtype=self.dtype, device=self.device)
 
     def compile(
-        self, forward: Callable[[PagedBatch], Tensor | None], kv_memory: Tensor, limits: Limits
+        self, forward: Callable[[PagedBatch], Tensor | None], kv_memory: Tensor, limits: PlanLimits
     ) -> "EagerProgram":
         return EagerProgram(forward, kv_memory)
 

@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt3dist.ops.interface import Activation, Norm
+from gpt3dist.ops.interface import ACTIVATIONS, Activation, Norm
+
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu": F.gelu,
+    "squared_relu": lambda x: F.relu(x).square(),
+    "swiglu": F.silu,  # of the gate
+}
 
 
 @cache
@@ -17,17 +24,15 @@ def compiled(fusion: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def bias_activation(x: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
-    """bias_gelu and its siblings. SwiGLU's input is [gate | up]."""
+    """bias_gelu and its siblings. A gated activation's input is [gate | up]."""
     if bias is not None:
         x = x + bias.to(x.dtype)
-    if activation == "swiglu":
+    if activation is None:
+        return x
+    if ACTIVATIONS[activation].gated:
         gate, up = x.tensor_split(2, dim=-1)
-        return F.silu(gate) * up
-    if activation == "squared_relu":
-        return F.relu(x).square()
-    if activation is not None:
-        return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
-    return x
+        return _FUNCTIONS[activation](gate) * up
+    return _FUNCTIONS[activation](x)
 
 
 def dropout(x: Tensor, keep: Tensor | None, probability: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""W8A8 with one scale for each run of inputs, so that an outlier spoils only its own run."""
+"""W8A8 with one scale for each group of inputs, so that an outlier spoils only its own group."""
 
 from collections.abc import Sequence
 
@@ -6,48 +6,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gpt3dist.ops.capabilities import CAPABILITIES
 from gpt3dist.ops.reference.transfer import to_torch
-from gpt3dist.ops.weight import Weight
+from gpt3dist.ops.weight import Weight, group_size_within
 
-INT8_RUN = 64  # inputs that share a scale
-
-
-def run_length(chunk: int, run: int) -> int:
-    """A run never crosses a row-parallel layer's chunks, so no scale depends on the degree."""
-    return chunk if chunk % run else run
+INT8_GROUP_SIZE = CAPABILITIES["torch"].int8_group_size
 
 
-def quantize_runs(x: Tensor, run: int) -> tuple[Tensor, Tensor]:
-    """[rows, width] as int8 [rows, runs, run], padded with zeros, and fp32 scales [rows, runs]."""
-    x = _in_runs(x.float(), run)
+def quantize_groups(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """[rows, width] as zero-padded int8 [rows, groups, group_size], and fp32 [rows, groups]."""
+    x = _in_groups(x.float(), group_size)
     scale = x.abs().amax(-1) / 127
     return (x / scale.clamp_min(1e-30)[..., None]).round().to(torch.int8), scale
 
 
-def _in_runs(x: Tensor, run: int) -> Tensor:
-    runs = -(-x.shape[1] // run)
-    return F.pad(x, (0, runs * run - x.shape[1])).reshape(len(x), runs, run)
+def _in_groups(x: Tensor, group_size: int) -> Tensor:
+    groups = -(-x.shape[1] // group_size)
+    return F.pad(x, (0, groups * group_size - x.shape[1])).reshape(len(x), groups, group_size)
 
 
 class Int8Matrix(nn.Module):
-    values: Tensor  # int8 [out, runs, run]
-    scales: Tensor  # fp32 [out, runs]
+    values: Tensor  # int8 [out, groups, group_size]
+    scales: Tensor  # fp32 [out, groups]
 
     def __init__(self, parts: Sequence[Weight], chunk: int, device: torch.device) -> None:
         super().__init__()
-        self.run = run_length(chunk, INT8_RUN)
+        self.group_size = group_size_within(chunk, INT8_GROUP_SIZE)
         values, scales = zip(*(self._quantize(part, device) for part in parts), strict=True)
         self.register_buffer("values", torch.cat(values))
         self.register_buffer("scales", torch.cat(scales))
 
     def forward(self, x: Tensor) -> Tensor:
-        values, scales = quantize_runs(x, self.run)
+        values, scales = quantize_groups(x, self.group_size)
         weight = self.values * self.scales[..., None]
         return F.linear((values * scales[..., None]).flatten(1), weight.flatten(1))
 
     def _quantize(self, weight: Weight, device: torch.device) -> tuple[Tensor, Tensor]:
         values = to_torch(weight.values).to(device)
         if weight.format == "float":
-            return quantize_runs(values, self.run)
-        values = _in_runs(values, self.run)
+            return quantize_groups(values, self.group_size)
+        values = _in_groups(values, self.group_size)
         return values, to_torch(weight.scales).to(device).expand(values.shape[:2])

@@ -14,9 +14,9 @@ _ALIGNMENT = 4  # words; Triton compiles a kernel again for a pointer that is of
 
 
 def to_torch(array: Array) -> Tensor:
-    """A view that must not be written to. A tensor is returned as it is."""
+    """A view that must not be written to. A tensor is detached."""
     if isinstance(array, Tensor):
-        return array
+        return array.detach()
     if array.dtype == BFLOAT16:
         return to_torch(array.view(np.int16)).view(torch.bfloat16)
     if not array.flags.writeable:  # torch has no read-only tensors, and would warn

@@ -12,8 +12,8 @@ from gpt3dist.ops.interface import (
     Batch,
     Group,
     KVShape,
-    Limits,
     Norm,
+    PlanLimits,
 )
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.int8 import Int8Matrix
@@ -35,18 +35,17 @@ class TritonBackend(TorchBackend):
     The norm of a single row is handed on as an `AddNorm`, which the next matmul computes.
     """
 
-    name = "triton"
     group: Group  # known once the model has run
 
     def __init__(
         self,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | str = "float32",
         quantize: str | None = None,
         device: torch.device | str = "cuda",
     ) -> None:
         super().__init__(dtype, quantize, device)
         _check_device(self.device)
-        self.activations = torch.float32 if quantize else dtype
+        self.activations = torch.float32 if quantize else self.dtype
         self.gpu = describe(self.device)
         self.capturable = True  # until the model does something that a graph cannot record
         self.scratch_bytes = 0
@@ -67,7 +66,7 @@ class TritonBackend(TorchBackend):
     def table(self, weight: Weight, *, head: bool) -> Tensor:
         table = super().table(weight, head=head)
         if head and len(table) % _HEAD_ROWS:  # rows of zeros embed as ids of other ranks do
-            table.data = F.pad(table.data, (0, 0, 0, -len(table) % _HEAD_ROWS))
+            table = F.pad(table, (0, 0, 0, -len(table) % _HEAD_ROWS))
         return table
 
     def embedding(self, batch: Batch, table: Tensor, first: int) -> Tensor:
@@ -142,7 +141,7 @@ class TritonBackend(TorchBackend):
         return super().kv_memory(shape, pages + 1)
 
     def compile(  # type: ignore[override]
-        self, forward: Callable[[Batch], Tensor | None], kv_memory: Tensor, limits: Limits
+        self, forward: Callable[[Batch], Tensor | None], kv_memory: Tensor, limits: PlanLimits
     ) -> GraphProgram:
         return GraphProgram(forward, kv_memory, limits, self)
 

@@ -44,7 +44,7 @@ def quantize_kernel(
 
 
 def quantize(x: Tensor, size: int, gpu: Gpu) -> tuple[Tensor, Tensor]:
-    """The twin of `quantize_runs`, for groups of `size` inputs."""
+    """The twin of `quantize_groups` of the torch back end, for groups of `size` inputs."""
     rows, width = x.shape
     groups, block_size = triton.cdiv(width, size), triton.next_power_of_2(size)
     block_groups = max(1, _BLOCK // block_size)

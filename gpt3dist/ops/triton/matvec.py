@@ -106,7 +106,7 @@ def matvec_kernel(
 
 def suits_matvec(matrix: Tensor | Int8Matrix) -> bool:
     if isinstance(matrix, Int8Matrix):
-        return matrix.run.bit_count() == 1 and suits_matvec(matrix.values.flatten(1))
+        return matrix.group_size.bit_count() == 1 and suits_matvec(matrix.values.flatten(1))
     return matrix.shape[1] <= _MOST_DEPTH
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt3dist.ops.interface import Group, Limits
+from gpt3dist.ops.interface import Group, PlanLimits
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.reference.transfer import upload, word_offsets
 from gpt3dist.ops.triton.batch import (
@@ -45,7 +45,7 @@ class GraphProgram:
         self,
         forward: Callable[[DeviceBatch], Tensor | None],
         kv_memory: Tensor,
-        limits: Limits,
+        limits: PlanLimits,
         model: ModelTraits,
     ) -> None:
         self._forward, self._kv_memory, self._model = forward, kv_memory, model

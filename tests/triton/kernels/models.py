@@ -3,12 +3,10 @@ import dataclasses
 import torch
 
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.gpt3 import GPT3Model
-from gpt3dist.model.inference import kv_shape
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.model.rope import RopeConfig
-from gpt3dist.ops.interface import Limits
-from gpt3dist.parallel.group import SingleRank
+from gpt3dist.model.transformer import Transformer
+from gpt3dist.ops.interface import PlanLimits, SingleRank
 
 PAGES = 48
 GPT = GPT3Config(
@@ -39,7 +37,7 @@ def build(ops, shard, group=None, pages=PAGES, **pipe):
         name: (torch.randn(spec.shape, generator=generator) * spread).bfloat16()
         for name, spec in canonical_tensors(shard.config).items()
     }
-    model = GPT3Model(shard, tensors, ops, group or SingleRank())
-    memory = ops.kv_memory(kv_shape(shard), pages).fill_(torch.nan)
-    limits = Limits(1024, 256, shard.config.max_positions)
+    model = Transformer.load(shard, tensors, ops, group or SingleRank())
+    memory = ops.kv_memory(shard.kv_shape, pages).fill_(torch.nan)
+    limits = PlanLimits(1024, 256, shard.config.max_positions)
     return ops.compile(lambda batch: model.step(batch, **pipe), memory, limits), memory

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from gpt3dist.ops.interface import Attention, KVShape, Limits, Rotation
+from gpt3dist.ops.interface import Attention, KVShape, PlanLimits, Rotation
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.transfer import upload
 from gpt3dist.ops.triton import TritonBackend
@@ -44,7 +44,7 @@ def compare(spec, dtype, plan, multiprocessors, spread=1.0):
     copy_pages(memory, batch.step.copies)
     actual = ours.attention(batch, moved(qkv), dataclasses.replace(spec, **fields), False)
     forward = partial(twin.attention, qkv=qkv, spec=spec, outputs_only=False)
-    expected = twin.compile(forward, expected_memory, Limits(256, 8, 800)).run(plan).values
+    expected = twin.compile(forward, expected_memory, PlanLimits(256, 8, 800)).run(plan).values
     assert_close(actual, expected, dtype, roundings=4)
     assert not ours.gpu.counters.any()
     memory = memory[:, :PAGES].cpu()

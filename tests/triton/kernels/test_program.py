@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gpt3dist.model.layout import Shard
+from gpt3dist.ops.interface import SingleRank
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.triton import TritonBackend
-from gpt3dist.parallel.group import SingleRank
 
 from ..plans import make_plan
 from .models import GPT, LLAMA, PAGES, build

@@ -4,13 +4,13 @@ from functools import partial
 import pytest
 import torch
 
+from gpt3dist.ops.interface import SingleRank
 from gpt3dist.ops.reference import TorchBackend
-from gpt3dist.ops.reference.int8 import quantize_runs
+from gpt3dist.ops.reference.int8 import quantize_groups
 from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.ops.triton.int8 import quantize
 from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS
 from gpt3dist.ops.weight import Weight
-from gpt3dist.parallel.group import SingleRank
 
 from .twins import BF16, DEVICE, F16, F32, assert_close, moved, quiet, random_norm
 
@@ -122,7 +122,7 @@ def test_int8_linear(rows, chunk, activation, stored):
 def test_quantize_rounds_as_the_twin_does():
     x, gpu = torch.randn(9, 150), TritonBackend(device=DEVICE).gpu
     x[0], x[1, :6] = 0, torch.tensor([127, 0.5, 1.5, 2.5, -0.5, -3.5])
-    for actual, expected in zip(quantize(moved(x), 64, gpu), quantize_runs(x, 64), strict=True):
+    for actual, expected in zip(quantize(moved(x), 64, gpu), quantize_groups(x, 64), strict=True):
         assert torch.equal(actual.cpu(), expected)
 
 

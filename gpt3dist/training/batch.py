@@ -1,16 +1,64 @@
-"""The arguments of `GPT3Model.forward`, checked before any rank waits for another."""
+"""The padded batch of `forward`. Its arguments are checked before any rank waits for another."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.model.inference import InferenceParams
-from gpt3dist.ops.reference.attention import causal_mask
-from gpt3dist.ops.reference.dense import DenseBatch
+from gpt3dist.ops.interface import Attention
+from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
+from gpt3dist.ops.reference.attention import causal_mask, split_heads
 from gpt3dist.parallel.cross_entropy import IGNORED
 from gpt3dist.parallel.layers import check_ids
+from gpt3dist.training.inference_params import InferenceParams
+
+
+@dataclass(frozen=True)
+class DenseBatch:
+    """`size` sequences of `length` new tokens, as rows in that order, after `past` cached ones."""
+
+    size: int
+    length: int
+    past: int
+    tokens: Tensor | None  # [rows]; None when embeddings are given
+    embeddings: Tensor | None  # [rows, hidden]
+    positions: Tensor  # [rows]
+    mask: Tensor  # [size or 1, 1, length, past + length]; True hides the key
+    cache: Tensor | None  # [layers, size, pages, 2, heads, page tokens, head size]
+    rope_entries: Tensor | None = None  # [rows, 2, pairs], used in place of the RoPE table's
+
+    def heads(self, qkv: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values as [size, query heads, tokens, head size]."""
+        positions = self.positions
+        if spec.rotation:  # the table is no buffer, so it stays behind when the model is moved
+            table, entries = spec.rotation.table, self.rope_entries
+            table = table[positions.to(table.device)] if entries is None else entries
+            table = table.to(qkv.device)
+            spec = replace(spec, rotation=spec.rotation._replace(table=table))
+            positions = torch.arange(len(table), device=qkv.device)
+        q, k, v = (
+            x.unflatten(0, (self.size, self.length)).transpose(1, 2)
+            for x in split_heads(qkv, positions, spec)
+        )
+        if self.cache is not None:
+            k, v = self._extend(self.cache[spec.layer], k, v)
+        owners = list(spec.kv_of_head)
+        return (q, k, v) if len(owners) == spec.kv_heads else (q, k[:, owners], v[:, owners])
+
+    def hidden(self, window: int) -> Tensor:
+        if not window:
+            return self.mask
+        return self.mask | torch.ones_like(self.mask[0, 0]).tril(self.past - window)
+
+    def _extend(self, memory: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        end = self.past + self.length
+        slots = torch.arange(self.past, end, device=k.device)
+        written = torch.stack([k.to(memory.dtype), v.to(memory.dtype)], 1).movedim(3, 0)
+        memory[:, slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = written
+        used = memory[:, : pages_for(end)].movedim(1, 3).flatten(3, 4)
+        return used[:, :, :, :end].unbind(1)
 
 
 def dense_batch(
@@ -22,7 +70,7 @@ def dense_batch(
     position_ids: Tensor | None,
     inference_params: InferenceParams | None,
 ) -> DenseBatch:
-    tokens = None
+    tokens = embeddings = None
     if input_ids is not None and inputs_embeds is None:
         size, length = _shape("input_ids", input_ids, ("batch", "length"))
         check_ids("input_ids", input_ids, config.vocab_size)
@@ -31,6 +79,7 @@ def dense_batch(
         size, length, _ = _shape(
             "inputs_embeds", inputs_embeds, ("batch", "length", config.hidden_size)
         )
+        embeddings = inputs_embeds.to(device).flatten(0, 1)
     else:
         raise ValueError("pass either input_ids or inputs_embeds")
     past, cache = 0, None
@@ -47,7 +96,7 @@ def dense_batch(
     check_ids("position_ids", position_ids, config.max_positions)
     positions = position_ids.to(device).expand(size, length).flatten()
     mask = _mask(attention_mask, size, causal_mask(keys[past:], keys, 0)[None, None])
-    return DenseBatch(size, length, past, tokens, positions, mask, cache)
+    return DenseBatch(size, length, past, tokens, embeddings, positions, mask, cache)
 
 
 def kept_labels(

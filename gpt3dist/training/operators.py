@@ -5,16 +5,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpt3dist.ops.interface import Activation, Attention, Batch, Group, Matrix, Norm
 from gpt3dist.ops.reference import TorchBackend, fused
 from gpt3dist.parallel import mappings
-from gpt3dist.parallel.dropout import RandomStream
+from gpt3dist.training.dropout import RandomStream
 
 
-class Arithmetic(NamedTuple):
+class TrainingOptions(NamedTuple):
     """What training changes. The defaults are those of generation."""
 
     hidden_dropout: float = 0.0
@@ -27,7 +26,7 @@ class Arithmetic(NamedTuple):
     jit: bool = False
 
 
-_GENERATION = Arithmetic()
+_GENERATION = TrainingOptions()
 
 
 class DifferentiableOps(TorchBackend):
@@ -42,12 +41,12 @@ class DifferentiableOps(TorchBackend):
         group: Group,
         like: Tensor,
         rows: Sequence[int] | None = None,
-        arithmetic: Arithmetic = _GENERATION,
+        options: TrainingOptions = _GENERATION,
         block: int = 0,
     ) -> None:
         super().__init__(like.dtype, device=like.device)
-        self.group, self.rows, self.arithmetic = group, rows, arithmetic
-        self._random = RandomStream(arithmetic.seed, block, self.device)
+        self.group, self.rows, self.options = group, rows, options
+        self._random = RandomStream(options.seed, block, self.device)
 
     def scatter_rows(self, x: Tensor) -> Tensor:
         return x if self.rows is None else mappings.scatter_to_ranks(x, self.group, self.rows, 0)
@@ -67,17 +66,17 @@ class DifferentiableOps(TorchBackend):
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, activation: Activation | None
     ) -> Tensor:
-        x = x.to(self.dtype)
-        if self.rows is None:
-            y = F.linear(mappings.copy_to_ranks(x, self.group), matrix)
-        else:
-            y = mappings.gathered_linear(x, matrix, self.group, self.rows)
+        y = mappings.column_parallel_linear(x, matrix, self.group, self.rows)
         if activation is None:
             return fused.bias_activation(y, bias, None)
         return self._fused(fused.bias_activation, y, bias, activation)
 
     def reduce(self, partial: Tensor, group: Group) -> Tensor:
         return self.scatter_rows(mappings.reduce_from_ranks(partial, group))
+
+    def logits(self, x: Tensor, table: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
+        """This rank's columns only, which are all that the loss needs."""
+        return self.linear(x, table, None, None).float()
 
     def embedding_dropout(self, words: Tensor, positions: Tensor | None) -> Tensor:
         total = fused.bias_dropout_add(words, None, positions)
@@ -94,7 +93,7 @@ class DifferentiableOps(TorchBackend):
 
     def attention(self, batch: Batch, qkv: Tensor, spec: Attention, outputs_only: bool) -> Tensor:
         """`batch` is a DenseBatch."""
-        options = self.arithmetic
+        options = self.options
         spec = replace(
             spec, query_norm=self._copy(spec.query_norm), key_norm=self._copy(spec.key_norm)
         )
@@ -110,14 +109,14 @@ class DifferentiableOps(TorchBackend):
         return (weights.to(dtype) @ v.to(dtype)).transpose(1, 2).flatten(2).flatten(0, 1)
 
     def _fused(self, function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
-        jit = self.arithmetic.jit and x.numel()
+        jit = self.options.jit and x.numel()
         return (fused.compiled(function) if jit else function)(x, *arguments)
 
     def _residual(self, x: Tensor) -> Tensor:
-        return x if self.arithmetic.fp32_residual else x.to(self.dtype)
+        return x if self.options.fp32_residual else x.to(self.dtype)
 
     def _hidden_mask(self, x: Tensor) -> tuple[Tensor | None, float]:
-        probability = self.arithmetic.hidden_dropout
+        probability = self.options.hidden_dropout
         if not probability:
             return None, probability
         rows = len(x) if self.rows is None else sum(self.rows)

@@ -1,4 +1,4 @@
-"""The state that outlives a step."""
+"""The KV cache of decoding by hand."""
 
 from collections.abc import Sequence
 
@@ -6,25 +6,20 @@ import torch
 from torch import Tensor
 
 from gpt3dist.model.layout import Shard
-from gpt3dist.ops.interface import Backend, KVShape
+from gpt3dist.ops.interface import Backend
 from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
 
 
-def kv_shape(shard: Shard) -> KVShape:
-    return KVShape(len(shard.layers), len(shard.kv_heads), shard.config.head_size)
-
-
 class InferenceParams:
-    """One rank's KV memory, in pages that are touched only when used.
+    """One rank's KV cache for `forward`: an equal number of pages for each sequence.
 
-    The engine's plans name their pages. `GPT3Model.forward` instead gives each of
-    `max_batch_size` sequences an equal run of them, and adds the tokens that it writes to
-    `sequence_len_offset`. Lower that to take tokens back, or set it to 0 to start again.
+    `forward` adds the tokens that it writes to `sequence_len_offset`. Lower that to take tokens
+    back, or set it to 0 to start again.
     """
 
-    def __init__(self, shard: Shard, ops: Backend, pages: int, max_batch_size: int = 1) -> None:
+    def __init__(self, shard: Shard, ops: Backend, pages: int, max_batch_size: int) -> None:
         self.pages, self.max_batch_size = pages, max_batch_size
-        self.kv_memory = ops.kv_memory(kv_shape(shard), pages)
+        self.kv_memory = ops.kv_memory(shard.kv_shape, pages)
         self.sequence_len_offset = 0
         self._filled = 0, 0  # sequences and tokens
 

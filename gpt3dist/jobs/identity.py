@@ -91,12 +91,11 @@ class ModelIdentity:
             before["instruction set"] = now["instruction set"]
         if change := _change(before, now):
             return change
-        if self._files and saved["files"] == self._files:
-            return None
-        # Another release may read other settings from the same files.
-        same = not self.has_numerics_of(saved) or saved.get("settings") == self._further
-        if same and saved["model"] == self._checkpoint.fingerprint():
-            return None
+        # Settings can come from outside the stamped files. Another release may read other ones.
+        if not self.has_numerics_of(saved) or saved.get("settings") == self._further:
+            untouched = self._files and saved["files"] == self._files
+            if untouched or saved["model"] == self._checkpoint.fingerprint():
+                return None
         return "with a different model, adapter or tokenizer"
 
     def has_numerics_of(self, saved: Mapping[str, Any]) -> bool:

@@ -21,7 +21,7 @@ __all__ = [
     "state_dict",
 ]
 
-# These import torch, so they are loaded on first use.
+# These import NumPy and the readers, so they are loaded on first use.
 _HOMES = {
     "Checkpoint": "record",
     "open_checkpoint": "opening",

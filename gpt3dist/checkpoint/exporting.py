@@ -18,7 +18,7 @@ from gpt3dist.checkpoint.generation_settings import generation_config
 from gpt3dist.checkpoint.hf_export import to_hf
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.locate import Revision
-from gpt3dist.checkpoint.megatron_export import to_megatron
+from gpt3dist.checkpoint.megatron import to_megatron
 from gpt3dist.checkpoint.modelscope import to_modelscope
 from gpt3dist.checkpoint.naming import check_names, checked
 from gpt3dist.checkpoint.opening import open_checkpoint

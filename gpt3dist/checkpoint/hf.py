@@ -3,17 +3,18 @@
 import dataclasses
 import re
 from pathlib import Path
+from typing import Any
 
+from gpt3dist.arguments import DTYPES
+from gpt3dist.checkpoint.families import Settings, config_from_hf, get_family
 from gpt3dist.checkpoint.files import inside, read_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
-from gpt3dist.checkpoint.hf_config import Settings, config_from_hf, family_of
-from gpt3dist.checkpoint.hf_files import INDEX, shards_by_tensor, weight_files
+from gpt3dist.checkpoint.hub_files import INDEX, shards_by_tensor, weight_files
 from gpt3dist.checkpoint.lazy import Stored, equal
 from gpt3dist.checkpoint.naming import Naming
 from gpt3dist.checkpoint.quantized import check_scheme
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.safetensors_file import read_safetensors
-from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.ops.weight import Weight
@@ -24,20 +25,31 @@ _STALE_BUFFERS = re.compile(
 )
 
 
-def read_config(settings: Settings) -> GPT3Config:
+def _read_config(settings: Settings) -> GPT3Config:
     """Refuses whatever config.json alone shows to be unsupported."""
     config = config_from_hf(settings)
-    check_scheme(quantization_scheme(settings))
+    check_scheme(_quantization_scheme(settings))
     return config
 
 
-def quantization_scheme(settings: Settings) -> Settings:
+def _quantization_scheme(settings: Settings) -> Settings:
     return settings.get("quantization_config") or settings.get("compression_config") or {}
+
+
+def describe_hf(folder: Path) -> GPT3Config:
+    """The model, from config.json alone."""
+    settings = read_json(folder / "config.json")
+    dtype = settings.get("dtype") or settings.get("torch_dtype")
+    stored: dict[str, Any] = {
+        "dtype": dtype if dtype in DTYPES and dtype != "auto" else "float32",
+        "quantization": "int8" if _quantization_scheme(settings) else None,
+    }
+    return dataclasses.replace(_read_config(settings), **stored)
 
 
 def read_hf(folder: Path) -> Checkpoint:
     settings = read_json(folder / "config.json")
-    config, naming = read_config(settings), family_of(settings).naming
+    config, naming = _read_config(settings), get_family(settings["model_type"]).naming
     stored, layout = _read_weights(folder, settings)
     stored = {
         full_name(name, naming): tensor
@@ -48,7 +60,7 @@ def read_hf(folder: Path) -> Checkpoint:
         config = dataclasses.replace(config, tied_head=_drop_tied_head(stored, naming))
     tensors = naming.unpack(config, stored, folder)
     if any(isinstance(tensor, Weight) for tensor in tensors.values()):
-        layout += f", int8 ({quantization_scheme(settings).get('quant_method', 'smoothquant')})"
+        layout += f", int8 ({_quantization_scheme(settings).get('quant_method', 'smoothquant')})"
     # As in transformers, config.json gives generation options only if it is alone.
     ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id")}
     generation = read_json(folder / "generation_config.json", optional=True) or settings
@@ -66,9 +78,12 @@ def read_hf(folder: Path) -> Checkpoint:
 
 def read_weight_file(path: Path) -> dict[str, Stored]:
     """Without the `_orig_mod.` that torch.compile puts before a compiled module's children."""
-    saved = (
-        read_safetensors(path) if path.suffix == ".safetensors" else tensors_in(read_torch(path))
-    )
+    if path.suffix == ".safetensors":
+        saved = read_safetensors(path)
+    else:
+        from gpt3dist.checkpoint.torch_file import read_torch, tensors_in  # with zipfile
+
+        saved = tensors_in(read_torch(path))
     tensors = {_COMPILED.sub("", name): tensor for name, tensor in saved.items()}
     if len(tensors) < len(saved):
         raise CheckpointError(f"{path} holds a tensor both with and without `_orig_mod.`")

@@ -3,41 +3,38 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from gpt3dist.checkpoint.families import config_from_hf, get_family
 from gpt3dist.checkpoint.files import write_json
 from gpt3dist.checkpoint.generation_settings import special_ids
-from gpt3dist.checkpoint.hf_config import FAMILIES, config_from_hf
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.quantized import w8a8_scheme
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.safetensors_file import write_safetensors
-from gpt3dist.checkpoint.target import Target, conformed, deinterleaved, differences
-from gpt3dist.errors import CheckpointError
+from gpt3dist.checkpoint.target import Target, conformed, deinterleaved, nearest_families
 
 SHARD_BYTES = 5_000_000_000
-_PHI3_ROPES = ("default", "ntk", "longrope")
 
 
 def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
     if tp != 1:
         raise ValueError(f"Hugging Face folders are not split over ranks; tp must be 1, not {tp}")
     checkpoint, dtype = deinterleaved(checkpoint), checkpoint.config.dtype
-    settings = _settings(checkpoint)
+    settings = nearest_families(checkpoint)[0]
     checkpoint = conformed(checkpoint, config_from_hf(settings), "Hugging Face")
-    family = FAMILIES[settings["model_type"]]
+    family = get_family(settings["model_type"])
     stored = family.naming.pack(checkpoint.config, checkpoint.tensors)
     settings |= {"architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}
-    entries = family.naming.entries(checkpoint.config)
+    entries, head = family.naming.entries(checkpoint.config), family.naming.modules["head"]
     if any(tensor.dtype == np.int8 for tensor in stored.values()):
         ignore = [
             name.removesuffix(".weight")
             for name, entry in entries.items()
             if entry.is_layer_matrix and stored[name].dtype != np.int8
         ]
-        ignore += [] if "lm_head.weight_scale" in stored else ["lm_head"]
+        ignore += [] if f"{head}.weight_scale" in stored else [head]
         layer_class = "Conv1D" if family.naming.conv1d else "Linear"
         settings["quantization_config"] = w8a8_scheme(layer_class, ignore)
 
@@ -47,22 +44,7 @@ def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
 
     # A module's state_dict lists a tied head, though its file does not.
     words = stored[f"{family.naming.modules['word_embeddings']}.weight"]
-    return Target([stored | {"lm_head.weight": stored.get("lm_head.weight", words)}], save)
-
-
-def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """config.json for the family that the model came from, or else for the closest one."""
-    config, rope = checkpoint.config, checkpoint.config.rope
-    kinds = [kind for kind in FAMILIES if kind != "gpt2"] if rope else ["gpt2"]
-    if rope and rope.dims < config.head_size:  # transformers' other classes rotate whole heads
-        if rope.kind not in _PHI3_ROPES:
-            raise CheckpointError(f"Hugging Face cannot describe partial {rope.kind} RoPE")
-        kinds = ["phi3"]
-    elif rope and rope.kind not in _PHI3_ROPES:
-        kinds.remove("phi3")
-    kinds.sort(key=lambda kind: kind != checkpoint.family)
-    candidates = [{"model_type": kind} | FAMILIES[kind].write(config) for kind in kinds]
-    return min(candidates, key=lambda settings: len(differences(config, config_from_hf(settings))))
+    return Target([stored | {f"{head}.weight": stored.get(f"{head}.weight", words)}], save)
 
 
 def _write_shards(folder: Path, stored: Mapping[str, Stored]) -> None:

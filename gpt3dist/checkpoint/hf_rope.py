@@ -1,10 +1,12 @@
 """RoPE settings as a Hugging Face config.json spells them."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from gpt3dist.errors import CheckpointError
+from gpt3dist.model.config import MOST_POSITIONS, GPT3Config
 from gpt3dist.model.rope import RopeConfig, positive
 
 # The fields that config.json spells as RopeConfig does, for each type.
@@ -18,6 +20,7 @@ _HF_FIELDS = {
 }
 _HF_ALIASES = {"su": "longrope", "mrope": "default"}  # mrope's three axes are equal for text
 _ORIGINAL = "original_max_position_embeddings"
+ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", _ORIGINAL)
 _HF_KEYS = {
     *(key for keys in _HF_FIELDS.values() for key in keys),
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL),
@@ -25,8 +28,38 @@ _HF_KEYS = {
 }
 
 
-def rope_from_hf(config: Mapping[str, Any], head_size: int) -> RopeConfig:
-    """Read a config.json in the spelling of transformers 4 or 5."""
+def read_rope(
+    settings: Mapping[str, Any],
+    fields: Mapping[str, Any],
+    *,
+    partial: bool = False,
+    aliases: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """A family's `rope` and `max_positions`. `partial`: its class can rotate part of a head."""
+    rope = rope_from_hf(settings, fields["head_size"], aliases)
+    if not partial and rope.dims < fields["head_size"]:
+        # Such a class ignores the factor for plain RoPE, and fails on it for scaled RoPE.
+        if rope.kind != "default":
+            family = settings["model_type"]
+            raise CheckpointError(f"{family} has no partial_rotary_factor with {rope.kind} RoPE")
+        rope = dataclasses.replace(rope, dims=fields["head_size"])
+    context = min(rope_context(rope, fields["max_positions"]), MOST_POSITIONS)
+    return {"rope": rope, "max_positions": context}
+
+
+def write_rope(config: GPT3Config, *, partial: bool = False) -> dict[str, Any]:
+    """The inverse of `read_rope`."""
+    if not (rope := config.rope):
+        return {}
+    # At the top level as well, where a family's default would otherwise win.
+    original = {_ORIGINAL: rope.original_positions} if rope.kind == "longrope" else {}
+    return rope_to_hf(rope, config.head_size if partial else None) | original
+
+
+def rope_from_hf(
+    config: Mapping[str, Any], head_size: int, aliases: Mapping[str, str] | None = None
+) -> RopeConfig:
+    """Read a config.json of transformers 4 or 5. `aliases` are a family's names for RoPE types."""
     entries = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(entries, Mapping):
         raise CheckpointError(f"The RoPE settings must be a JSON object, not {entries!r}")
@@ -38,9 +71,7 @@ def rope_from_hf(config: Mapping[str, Any], head_size: int) -> RopeConfig:
         if value is not None
     }
     name = str(given.get("rope_type", given.get("type", "default")))
-    kind = _HF_ALIASES.get(name, name)
-    if kind == "yarn" and config.get("model_type") == "phi3":  # its first files' name for longrope
-        kind = "longrope"
+    kind = {**_HF_ALIASES, **(aliases or {})}.get(name, name)
     if kind not in _HF_FIELDS:
         known = ", ".join([*_HF_FIELDS, *_HF_ALIASES])
         raise CheckpointError(f"RoPE type {name!r} is not supported; the known types are {known}")

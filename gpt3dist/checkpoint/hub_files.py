@@ -1,14 +1,16 @@
-"""Which files of a repository a model needs. Repositories often hold it several times over."""
+"""Which files hold a model. A repository on the Hub often holds it several times over."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
-from gpt3dist.checkpoint.hf_files import ADAPTER_FILES, INDEX, shards_by_tensor, weight_files
 from gpt3dist.checkpoint.hub import Snapshot
-from gpt3dist.errors import CheckpointError
+from gpt3dist.errors import CheckpointError, unsupported
 
+INDEX = ".index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER = (
     *("tokenizer.json", "*.model", "*vocab.json", "*merges.txt", "*vocab.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -22,10 +24,28 @@ _STEP_WEIGHTS = ("mp_rank_*/model_optim_rng.pt", "*model_states.pt", "*.distcp")
 
 
 class Needed(NamedTuple):
-    format: str  # as in Checkpoint, or "adapter"
+    format: str  # as in Checkpoint, or "lora"
     small: list[str]  # settings and tokenizer
     weights: list[str]
     subfolder: str = ""  # the one to open
+
+
+def weight_files(settings: Mapping[str, Any]) -> list[str]:
+    """The first of these that exists holds the weights or their index, as in transformers."""
+    if (named := settings.get("transformers_weights")) is None:
+        return [
+            name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX)
+        ]
+    if not isinstance(named, str) or Path(named).name != named:
+        raise unsupported("transformers_weights", named)
+    return [named]
+
+
+def shards_by_tensor(index: Mapping[str, Any], path: Path) -> dict[str, str]:
+    places = index.get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise CheckpointError(f"{path} has no weight_map from tensors to files")
+    return places
 
 
 def iteration_folders(number: int) -> list[str]:
@@ -38,8 +58,8 @@ def tokenizer_files(snapshot: Snapshot) -> list[str]:
 
 
 def adapter_files(snapshot: Snapshot) -> Needed:
-    small = [*_matching(snapshot, ["adapter_config.json"]), *tokenizer_files(snapshot)]
-    return Needed("adapter", small, [file for file in ADAPTER_FILES if file in snapshot.files][:1])
+    small = [*_matching(snapshot, [ADAPTER_CONFIG]), *tokenizer_files(snapshot)]
+    return Needed("lora", small, [file for file in ADAPTER_FILES if file in snapshot.files][:1])
 
 
 def iteration_files(snapshot: Snapshot, number: int) -> Needed | None:
@@ -68,7 +88,7 @@ def model_files(snapshot: Snapshot) -> Needed:
         return Needed("meta", small, _matching(snapshot, ["consolidated.*.pth"]))
     if steps := _steps(snapshot):
         return _step_files(snapshot, _latest(snapshot, steps))
-    if adapter := snapshot.read_json("adapter_config.json"):
+    if adapter := snapshot.read_json(ADAPTER_CONFIG):
         base = adapter.get("base_model_name_or_path") or "its base"
         raise CheckpointError(
             f"{snapshot.name} is an adapter; pass it as --lora, with {base} as the model"

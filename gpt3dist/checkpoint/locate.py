@@ -1,4 +1,4 @@
-"""From what the user typed to a local path. Only a download of weights imports torch."""
+"""From what the user typed to a local path. The command line imports this, so it stays light."""
 
 import os
 import re
@@ -112,8 +112,8 @@ def _fetched(snapshot: Snapshot, needed: Needed, weights: bool) -> Located:
     if not snapshot.missing(needed.weights):
         return Located(str(folder))
     if weights:
-        from gpt3dist.checkpoint.describing import check_settings
+        from gpt3dist.checkpoint.opening import read_settings
 
-        check_settings(folder, needed.format)
+        read_settings(folder, needed.format)
         snapshot.fetch(needed.weights)
     return Located(str(folder), None if weights else needed.format)

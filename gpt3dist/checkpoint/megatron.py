@@ -1,5 +1,6 @@
-"""Reading Megatron-LM and Megatron-DeepSpeed folders."""
+"""Reading Megatron-LM and Megatron-DeepSpeed folders, and writing megatron-core's."""
 
+import argparse
 import dataclasses
 import itertools
 from pathlib import Path
@@ -8,17 +9,25 @@ from typing import Any
 from gpt3dist.checkpoint import deepspeed
 from gpt3dist.checkpoint.files import read_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
-from gpt3dist.checkpoint.megatron_args import config_from_args, stored_dtype
+from gpt3dist.checkpoint.megatron_args import args_from_config, config_from_args, stored_dtype
 from gpt3dist.checkpoint.megatron_bridge import RUN_CONFIG, args_from_run_config
 from gpt3dist.checkpoint.megatron_settings import Args, check_supported, refusal
-from gpt3dist.checkpoint.megatron_state import State, chain_stages, from_megatron_state, is_legacy
+from gpt3dist.checkpoint.megatron_state import (
+    State,
+    chain_stages,
+    core_naming,
+    from_megatron_state,
+    is_legacy,
+)
 from gpt3dist.checkpoint.megatron_tokenizer import tokenizer_fields
 from gpt3dist.checkpoint.megatron_versions import OVERRIDES, unapplied_settings
 from gpt3dist.checkpoint.naming import QKVOrder
 from gpt3dist.checkpoint.pickles import attributes
 from gpt3dist.checkpoint.record import Checkpoint
+from gpt3dist.checkpoint.target import Target, conformed
 from gpt3dist.checkpoint.torch_dist import read_torch_dist
-from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
+from gpt3dist.checkpoint.torch_file import read_torch, tensors_in, write_torch
+from gpt3dist.checkpoint.vocabulary import resized
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 
@@ -26,6 +35,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RANK_FILE = "model_optim_rng.pt"
 _STEP_FILES = ("mp_rank_*", ".metadata", "*.distcp", "common.pt", "layer_*-model_states.pt")
 _QKV_ORDERS: dict[float, QKVOrder] = {0: "stacked", 1: "interleaved", 2: "grouped", 3: "grouped"}
+_VOCABULARY_UNIT = 128  # Megatron's default make_vocab_size_divisible_by
 _FROM_UNAPPLIED_FLAGS = ("rope", "sliding_windows", "attention_scale")
 
 
@@ -82,6 +92,9 @@ def read_megatron(folder: Path) -> Checkpoint:
 
 def describe_megatron(folder: Path) -> GPT3Config | None:
     """The model, from small files alone. None if its settings are only beside the weights."""
+    # An iteration that has no small files has no folder in the Hub's cache yet, but its run may.
+    if not folder.is_dir() and not (folder := folder.parent).is_dir():
+        return None
     try:
         step = _latest_step(folder)
     except CheckpointError:  # none of the iteration's files has been downloaded
@@ -187,3 +200,34 @@ def _read_ranks(step: Path, args: Args, files: dict[Path, Any]) -> tuple[list[St
     ]
     virtual = f" with {len(chunks)} virtual stages each" if chunks else ""
     return ranks, f"tp {tp}, pp {pp}{virtual}"
+
+
+def to_megatron(checkpoint: Checkpoint, tp: int) -> Target:
+    args, size = args_from_config(checkpoint.config), checkpoint.config.vocab_size
+    checkpoint = conformed(checkpoint, config_from_args(args, size), "megatron-core")
+    padded = -(-size // (_VOCABULARY_UNIT * tp)) * _VOCABULARY_UNIT * tp
+    args |= {
+        "vocab_size": size,
+        "padded_vocab_size": padded,
+        "make_vocab_size_divisible_by": _VOCABULARY_UNIT,
+        "tokenizer_type": "HuggingFaceTokenizer" if checkpoint.tokenizer else None,
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": 1,
+        "transformer_impl": "local",
+        "use_legacy_models": False,
+        "ckpt_format": "torch",
+    }
+    checkpoint = resized(checkpoint, padded)
+    ranks = core_naming(ranks=tp).cut_ranks(checkpoint.config, checkpoint.tensors)
+
+    def save(folder: Path) -> None:
+        import torch
+
+        args["params_dtype"] = getattr(torch, checkpoint.config.dtype)
+        common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0, "iteration": 0}
+        for rank, state in enumerate(ranks):
+            path = folder / "release" / f"mp_rank_{rank:02d}" / RANK_FILE
+            write_torch(path, common | {"model": state})
+        (folder / TRACKER).write_text("release")
+
+    return Target(ranks, save)

@@ -8,13 +8,12 @@ from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.megatron_args import config_from_args, zero_centered
 from gpt3dist.checkpoint.megatron_settings import Args
-from gpt3dist.checkpoint.naming import Naming, QKVOrder
+from gpt3dist.checkpoint.naming import GATE_UP, QKV, Naming, QKVOrder
 from gpt3dist.checkpoint.quantized import dequantized
 from gpt3dist.model.config import GPT3Config
 
 State = Mapping[str, Stored]
 
-_QKV = ("attention.query", "attention.key", "attention.value")
 _LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d+(?=\.)")
 _NOT_WEIGHTS = re.compile(r"_extra_state|\.inv_freq$")
 LEGACY_HEAD_COPY = "word_embeddings_for_head.weight"
@@ -32,12 +31,12 @@ def core_naming(names: Collection[str] = (), ranks: int = 1) -> Naming:
         layer_prefix="decoder.layers.{}.",
         layer_modules={
             "input_norm": _used(names, "input_layernorm", "self_attention.linear_qkv.layer_norm_"),
-            **dict.fromkeys(_QKV, "self_attention.linear_qkv"),
+            **dict.fromkeys(QKV, "self_attention.linear_qkv"),
             "attention.query_norm": "self_attention.q_layernorm",
             "attention.key_norm": "self_attention.k_layernorm",
             "attention.dense": "self_attention.linear_proj",
             "post_attention_norm": _used(names, "pre_mlp_layernorm", "mlp.linear_fc1.layer_norm_"),
-            **dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.linear_fc1"),
+            **dict.fromkeys(GATE_UP, "mlp.linear_fc1"),
             "mlp.down": "mlp.linear_fc2",
         },
         qkv_order="grouped",
@@ -65,12 +64,12 @@ def legacy_naming(
         layer_prefix=stack + ".layers.{}.",
         layer_modules={
             "input_norm": f"input_{norm}",
-            **dict.fromkeys(_QKV, f"{attention}.query_key_value"),
+            **dict.fromkeys(QKV, f"{attention}.query_key_value"),
             "attention.query_norm": f"{attention}.q_layernorm",
             "attention.key_norm": f"{attention}.k_layernorm",
             "attention.dense": f"{attention}.dense",
             "post_attention_norm": f"post_attention_{norm}",
-            **dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.dense_h_to_4h"),
+            **dict.fromkeys(GATE_UP, "mlp.dense_h_to_4h"),
             "mlp.down": "mlp.dense_4h_to_h",
         },
         qkv_order=qkv_order,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.families import config_from_hf
 from gpt3dist.checkpoint.files import read_json
-from gpt3dist.checkpoint.hf_config import config_from_hf
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.naming import Naming
 from gpt3dist.checkpoint.record import Checkpoint
@@ -65,6 +65,7 @@ def _tokenizer_home(folder: Path) -> Path | None:
 
 def read_meta(folder: Path) -> Checkpoint:
     params = _read_params(folder)
+    shape = _config(params, 1)  # checks the sizes before they decide which files to read
 
     def read(rank: int) -> dict[str, Stored]:
         state = tensors_in(read_torch(folder / f"consolidated.{rank:02d}.pth"))
@@ -72,7 +73,7 @@ def read_meta(folder: Path) -> Checkpoint:
 
     first, hidden = read(0), params["dim"]
     shards = (tensor.shape[0] for name, tensor in first.items() if name.endswith("wq.weight"))
-    width = params["n_heads"] * params["head_dim"] if "head_dim" in params else hidden
+    width = shape.num_attention_heads * shape.head_size
     ranks = [first, *map(read, range(1, width // next(shards, width)))]
     rows = _NAMES.stored_vocabulary(ranks, folder)
     by_columns = first[_WORDS].shape[-1] != hidden  # LLaMA 1 and 2

@@ -1,8 +1,8 @@
 """How a format names and fuses the canonical tensors. One table drives reading and writing."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from gpt3dist.ops.weight import BFLOAT16, Weight
 # Rows of a fused QKV with n heads of size d in g groups:
 # stacked is [Q | K | V], grouped is [g, n/g + 2, d], and interleaved is [n, d, 3].
 QKVOrder = Literal["stacked", "grouped", "interleaved"]
+
+QKV = ("attention.query", "attention.key", "attention.value")
+GATE_UP = ("mlp.gate", "mlp.up")
 
 _SPLIT_AXES = {"heads", "kv_heads", "ffn", "vocabulary"}
 MOST_LAYERS = 4096
@@ -68,7 +71,11 @@ class Naming:
     ranks: int = 1  # each rank stacked its own rows, and the ranks' tensors were then joined
     conv1d: bool = False  # the matrices of layers are [in, out]
 
+    def renamed(self, layer_modules: Mapping[str, str]) -> Self:
+        return replace(self, layer_modules={**self.layer_modules, **layer_modules})
+
     def entries(self, config: GPT3Config) -> dict[str, Entry]:
+        """The stored tensors by name. Raises KeyError for a module that this format lacks."""
         if config.num_layers > MOST_LAYERS:  # a typo would fill memory with names
             raise CheckpointError(f"{config.num_layers} layers are more than {MOST_LAYERS}")
         entries: dict[str, Entry] = {}

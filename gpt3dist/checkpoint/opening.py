@@ -1,8 +1,12 @@
-"""Recognising a checkpoint's format and opening it."""
+"""Recognising a checkpoint's format, and opening or describing it.
+
+A format's module is imported only when that format is met, which keeps start-up short.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -10,14 +14,15 @@ from typing import Any
 
 from gpt3dist.arguments import StrPath
 from gpt3dist.checkpoint.files import listed, read_json
-from gpt3dist.checkpoint.hf import read_hf
-from gpt3dist.checkpoint.locate import Revision, resolve, resolve_adapter, resolve_tokenizer
-from gpt3dist.checkpoint.lora import merge_lora
-from gpt3dist.checkpoint.lora_config import ADAPTER_CONFIG
-from gpt3dist.checkpoint.megatron import is_megatron, read_megatron
-from gpt3dist.checkpoint.meta import read_meta
-from gpt3dist.checkpoint.modelscope import read_modelscope
-from gpt3dist.checkpoint.presets import read_preset
+from gpt3dist.checkpoint.hub_files import ADAPTER_CONFIG
+from gpt3dist.checkpoint.locate import (
+    Revision,
+    locate,
+    locate_adapter,
+    resolve,
+    resolve_adapter,
+    resolve_tokenizer,
+)
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.shapes import PRESET_PREFIX
 from gpt3dist.checkpoint.versions import one_version
@@ -40,8 +45,47 @@ def open_checkpoint(
     return dataclasses.replace(checkpoint, files=files)
 
 
+def describe(
+    model: StrPath, revision: Revision, tokenizer: StrPath | None, lora: StrPath | None
+) -> tuple[str, Checkpoint]:
+    """Its path, and the checkpoint; without tensors if they would have to be downloaded."""
+    path, remote = locate(model, revision, weights=False)
+    if lora is not None:
+        lora, remote_adapter = locate_adapter(lora, weights=False)
+        read_settings(Path(lora), "lora")
+        lora = None if remote_adapter else lora  # merging changes no layer's size
+    if remote is None:
+        return path, open_checkpoint(path, tokenizer=tokenizer, lora=lora)
+    config = read_settings(Path(path), remote)
+    if config is None:
+        raise CheckpointError(
+            f"{model} does not describe a model outside its weight files, and inspect downloads "
+            f"no weights; run `hf download {model}` first"
+        )
+    home = resolve_tokenizer(tokenizer) if tokenizer else path
+    return path, Checkpoint(
+        config=config,
+        tensors={},
+        format=remote,
+        saved_layout="not downloaded; the figures follow from its settings",
+        tokenizer=(lambda: load_tokenizer(home)) if has_tokenizer(home) else None,
+    )
+
+
+def read_settings(folder: Path, format_name: str) -> Any:
+    """What the small files alone tell. It refuses what can be refused before a download."""
+    with _blaming(folder):
+        return _format_function("describe", format_name)(folder)
+
+
+def _format_function(verb: str, format_name: str) -> Callable[..., Any]:
+    """The module of each format FORMAT has `read_FORMAT` and `describe_FORMAT`."""
+    module = importlib.import_module(f"gpt3dist.checkpoint.{format_name}")
+    return getattr(module, f"{verb}_{format_name}")
+
+
 def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | None) -> Checkpoint:
-    with blaming(location):
+    with _blaming(location):
         checkpoint = _read(location)
         epsilon = checkpoint.config.norm_epsilon
         if not isinstance(epsilon, int | float) or not 0 <= epsilon < 1:
@@ -51,8 +95,10 @@ def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | 
         if checkpoint.padded_from is not None:
             checkpoint = _without_padding(checkpoint, tokenizer)
     if lora is not None:
+        from gpt3dist.checkpoint.lora import merge_lora
+
         adapter = Path(resolve_adapter(lora))
-        with blaming(adapter):
+        with _blaming(adapter):
             checkpoint = _with_tokenizer_in(adapter, merge_lora(checkpoint, adapter))
     if tokenizer is not None:
         checkpoint = _with_tokenizer(checkpoint, tokenizer)
@@ -62,7 +108,7 @@ def _open(location: str, tokenizer: StrPath | Tokenizer | None, lora: StrPath | 
 
 
 @contextlib.contextmanager
-def blaming(source: StrPath) -> Iterator[None]:
+def _blaming(source: StrPath) -> Iterator[None]:
     """Settings files can hold anything, so their absent and ill-typed fields are caught here."""
     try:
         yield
@@ -88,21 +134,31 @@ def _is_library_fault(error: Exception) -> bool:
 
 def _read(location: str) -> Checkpoint:
     if location.startswith(PRESET_PREFIX):
+        from gpt3dist.checkpoint.presets import read_preset
+
         return read_preset(location.removeprefix(PRESET_PREFIX))
     folder = Path(location)
+    format_name = _format_of(folder)
+    checkpoint = _format_function("read", format_name)(folder)
+    return _with_tokenizer_in(folder, checkpoint) if format_name == "hf" else checkpoint
+
+
+def _format_of(folder: Path) -> str:
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is a file; give the checkpoint's folder")
     settings = read_json(folder / "config.json", optional=True)
     if settings.get("model_type") == "gpt3":
-        return read_modelscope(folder)
+        return "modelscope"
     if settings and any(folder.glob("*model*.[sb]*")):  # safetensors or bin, or their index
-        return _with_tokenizer_in(folder, read_hf(folder))
+        return "hf"
     if (folder / "params.json").exists():
-        return read_meta(folder)
+        return "meta"
+    from gpt3dist.checkpoint.megatron import is_megatron
+
     if is_megatron(folder):
-        return read_megatron(folder)
-    if settings:
-        return read_hf(folder)
+        return "megatron"
+    if settings:  # its weights have another name, or are missing
+        return "hf"
     if (folder / ADAPTER_CONFIG).exists():
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base"
         raise CheckpointError(

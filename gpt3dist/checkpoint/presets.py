@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 
 from gpt3dist.checkpoint import lazy
-from gpt3dist.checkpoint.hf_config import config_from_hf
+from gpt3dist.checkpoint.families import config_from_hf
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.shapes import PRESETS
 from gpt3dist.model.layout import canonical_tensors

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt3dist.checkpoint import lazy
+from gpt3dist.checkpoint.families import MODEL_TYPES, config_from_hf, get_family
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.errors import CheckpointError
@@ -42,6 +43,23 @@ def differences(ours: GPT3Config, theirs: GPT3Config) -> list[str]:
             shown = f"{value.kind} on {value.dims} channels" if name == "rope" and value else value
             lost.append(f"{name}={shown}")
     return lost
+
+
+def nearest_families(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """The model's config.json in each family that has one for it, the least lossy first.
+
+    Among equals, the family that it came from goes first, then LLaMA, the most widely read.
+    """
+    config, ranked, errors = checkpoint.config, [], []
+    for kind in sorted(MODEL_TYPES, key=lambda kind: (kind != checkpoint.family, kind != "llama")):
+        settings = {"model_type": kind} | get_family(kind).settings(config)
+        try:
+            ranked.append((len(differences(config, config_from_hf(settings))), settings))
+        except ValueError as error:  # such as RoPE over an odd head size
+            errors.append(error)
+    if not ranked:
+        raise errors[0]
+    return [settings for _, settings in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def conformed(checkpoint: Checkpoint, config: GPT3Config, format_name: str) -> Checkpoint:

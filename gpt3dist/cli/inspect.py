@@ -43,7 +43,7 @@ def inspect(model: str, memory: int | None, as_json: bool, engine: dict[str, Any
     revision = engine.pop("revision", None)
     settings = Settings(**engine)
 
-    from gpt3dist.checkpoint.describing import describe  # these two import torch
+    from gpt3dist.checkpoint.opening import describe  # late, to keep --help quick
     from gpt3dist.cli import survey
 
     path, checkpoint = describe(model, revision, tokenizer, lora)

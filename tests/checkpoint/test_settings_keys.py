@@ -9,8 +9,7 @@ import pytest
 import transformers
 from checkpoint.samples import assert_same_logits, edit_json, saved, tiny
 
-from gpt3dist.checkpoint import hf_keys, lora_config, open_checkpoint
-from gpt3dist.checkpoint.hf_config import FAMILIES
+from gpt3dist.checkpoint import families, lora, open_checkpoint
 from gpt3dist.checkpoint.hf_rope import rope_from_hf
 from gpt3dist.errors import CheckpointError
 
@@ -18,14 +17,17 @@ OPTIONAL_READ = re.compile(r'(?:getattr|hasattr)\((?:self\.)?config, "(\w+)"')
 LONGROPE = {"short_factor": [1, 1.5, 2, 2.5], "long_factor": [2, 3, 5, 9]}
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", families.MODEL_TYPES)
 def test_every_key_of_a_config_class_is_accounted_for(kind):
     config = transformers.AutoConfig.for_model(kind)
     keys = {*config.to_dict(), *config.attribute_map}
     keys |= {field.name for field in dataclasses.fields(config)}
-    model = getattr(transformers, FAMILIES[kind].architecture)
+    family = families.get_family(kind)
+    model = getattr(transformers, family.architecture)
     keys |= {*OPTIONAL_READ.findall(inspect.getsource(inspect.getmodule(model)))}
-    assert not keys - hf_keys.HONOURED - hf_keys.HARMLESS - hf_keys.REFUSED.keys()
+    keys -= {name for key in family.keys.values() for name in (key.name, key.alias)}
+    keys -= {*family.defaults, *family.harmless, *family.refused}
+    assert not keys - families.HONOURED - families.HARMLESS - families.REFUSED.keys()
 
 
 def test_every_rope_type_and_key_is_read_or_refused():
@@ -40,15 +42,19 @@ def test_every_rope_type_and_key_is_read_or_refused():
 
 
 def test_every_key_of_lora_config_is_accounted_for():
-    sets = lora_config.HONOURED, lora_config.HARMLESS, lora_config.REFUSED
+    sets = lora.HONOURED, lora.HARMLESS, lora.REFUSED
     keys = [field.name for field in dataclasses.fields(peft.LoraConfig)]
     assert sorted(keys) == sorted(key for group in sets for key in group)
 
 
-@pytest.mark.parametrize("key", hf_keys.REFUSED)
-def test_a_refused_key_is_named(llama, key, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("llama", key) for key in families.REFUSED]
+    + [(kind, key) for kind in families.MODEL_TYPES for key in families.get_family(kind).refused],
+)
+def test_a_refused_key_is_named(kind, key, tmp_path):
     value = {"is_causal": False, "per_layer_config": {"0": {}}, "pruned_heads": {"0": [1]}}
-    edit_json(saved(llama, tmp_path) / "config.json", **{key: value.get(key, True)})
+    edit_json(saved(tiny(kind), tmp_path) / "config.json", **{key: value.get(key, True)})
     with pytest.raises(CheckpointError, match=key):
         open_checkpoint(tmp_path)
 
@@ -56,7 +62,7 @@ def test_a_refused_key_is_named(llama, key, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({key: True} for key in sorted(lora_config.REFUSED)),
+        *({key: True} for key in sorted(lora.REFUSED)),
         {"init_lora_weights": "a_later_one"},
         {"task_type": "SEQ_CLS"},
     ],

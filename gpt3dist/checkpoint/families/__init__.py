@@ -1,0 +1,181 @@
+"""Hugging Face model families. Each is the `FAMILY` of the file here named after its model_type.
+
+Every key that transformers reads from a config.json is honoured, harmless or refused. Generation
+options are in `generation_settings`, and the keys within the RoPE settings in `hf_rope`. A key that
+transformers does not know is a user's note, and is ignored.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from gpt3dist.checkpoint.naming import MOST_LAYERS, Naming
+from gpt3dist.errors import CheckpointError, unsupported
+from gpt3dist.model.config import MOST_HEADS, MOST_POSITIONS, GPT3Config
+from gpt3dist.ops.interface import Activation
+
+Settings = Mapping[str, Any]  # the content of a config.json
+Fields = dict[str, Any]  # arguments of GPT3Config
+
+MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+# The keys of every family. These are honoured where the weights and the end tokens are read.
+HONOURED = {
+    *("model_type", "bos_token_id", "eos_token_id"),
+    *("quantization_config", "compression_config", "transformers_weights"),
+}
+HARMLESS = {
+    # Records. The stored type is read from the tensors, and no code that a folder names is run.
+    *("transformers_version", "architectures", "_name_or_path", "dtype", "torch_dtype"),
+    *("auto_map", "tokenizer_class"),
+    # How transformers computes or returns the same logits.
+    *("use_cache", "return_dict", "output_hidden_states", "output_attentions", "pad_token_id"),
+    *("chunk_size_feed_forward", "attn_implementation", "_attn_implementation"),
+    # Training, and classification heads, whose tensors would be refused.
+    *("initializer_range", "id2label", "label2id", "problem_type"),
+}
+# Each with the only value, besides null, that describes a supported model.
+REFUSED: Settings = {
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "attention_chunk_size": None,
+    "num_kv_shared_layers": 0,
+    "per_layer_config": {},
+    "pruned_heads": {},
+}
+_LARGEST = {  # a mistyped size would otherwise fill memory
+    **dict.fromkeys(("vocab_size", "hidden_size", "ffn_hidden_size"), 1 << 24),
+    **dict.fromkeys(("num_attention_heads", "num_kv_heads", "head_size"), MOST_HEADS),
+    "num_layers": MOST_LAYERS,
+    "max_positions": MOST_POSITIONS,
+}
+
+
+# transformers' names. The first of each activation is the one that is exported.
+GATED: Mapping[str, Activation] = {"silu": "swiglu", "swish": "swiglu"}
+UNGATED: Mapping[str, Activation] = {
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+    "gelu": "gelu",
+    "relu2": "squared_relu",
+}
+
+
+class Key(NamedTuple):
+    """A key of config.json that is a GPT3Config field under another name."""
+
+    name: str
+    default: Any = ...  # what transformers assumes if it is absent; `...` if it must be there
+    alias: str | None = None  # a key that overrides this one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """How one model_type spells a model. Its tables serve reading and export alike."""
+
+    architecture: str  # transformers' class
+    naming: Naming
+    keys: Mapping[str, Key]  # by GPT3Config field
+    activations: Mapping[str, Activation]
+    fixed: Settings = field(default_factory=dict)  # GPT3Config fields that no key decides
+    defaults: Settings  # of the keys that `read` reads, and any that override those in `keys`
+    read: Callable[[Settings, Fields], Fields]  # the remaining fields, given the others
+    write: Callable[[GPT3Config], dict[str, Any]]  # the inverse; it leaves out what it cannot say
+    harmless: Set[str] = frozenset()  # besides HARMLESS
+    refused: Settings = field(default_factory=dict)  # besides REFUSED
+
+    def extended(self, **changes: Any) -> Self:
+        """A relative. Its tables are added to these, and its `read` and `write` run after these."""
+        for name in changes.keys() & {"keys", "fixed", "defaults", "harmless", "refused"}:
+            changes[name] = getattr(self, name) | changes[name]
+        for name in changes.keys() & {"read", "write"}:
+            steps = getattr(self, name), changes[name]
+            changes[name] = lambda *given, steps=steps: steps[0](*given) | steps[1](*given)
+        return replace(self, **changes)
+
+    def config(self, given: Settings) -> GPT3Config:
+        """The model that a config.json describes."""
+        keys = self.keys.values()
+        defaults = {key.name: key.default for key in keys if key.default is not ...}
+        defaults |= self.defaults
+        aliased = {key.name: given[key.alias] for key in keys if key.alias in given}
+        settings = {**defaults, **given, **aliased}
+        for name, supported in {**REFUSED, **self.refused}.items():
+            if settings.get(name) not in (None, supported):
+                raise unsupported(name, settings[name])
+        for name, default in defaults.items():
+            if isinstance(default, bool) and settings[name] not in (None, True, False):
+                raise ValueError(f"{name} must be true or false, not {settings[name]!r}")
+        fields = {**self.fixed, **self._fields(settings)}
+        return GPT3Config(**fields | self.read(settings, fields))
+
+    def settings(self, config: GPT3Config) -> dict[str, Any]:
+        """The nearest config.json. Reading it back shows whether it lost anything."""
+        activation = min(self.activations, key=lambda n: self.activations[n] != config.activation)
+        fields = vars(config) | {"activation": activation}
+        return {key.name: fields[name] for name, key in self.keys.items()} | self.write(config)
+
+    def _fields(self, settings: Settings) -> Fields:
+        """The fields of `keys`, checked here so that an error has config.json's name for them."""
+        fields = {name: settings[key.name] for name, key in self.keys.items()}
+        if (activation := fields["activation"]) not in list(self.activations):
+            raise unsupported(self.keys["activation"].name, activation)
+        fields |= {name: bool(value) for name, value in fields.items() if name.endswith("_bias")}
+        fields["activation"] = self.activations[activation]
+        derived = {  # where a family has no key for the field, or its value is null
+            "ffn_hidden_size": lambda: 4 * fields["hidden_size"],
+            "num_kv_heads": lambda: fields["num_attention_heads"],
+            "head_size": lambda: fields["hidden_size"] // fields["num_attention_heads"],
+            "attention_dropout": lambda: 0.0,
+        }
+        for name, value in fields.items():
+            label = f"{self.keys[name].name} (the model's {name})"
+            if value is None and name in derived:
+                continue
+            if name in _LARGEST:
+                check_size(label, value, _LARGEST[name])
+            elif name.endswith(("_epsilon", "_dropout")) and not (
+                type(value) in (int, float) and 0 <= value <= 1
+            ):
+                raise ValueError(f"{label} must be a number from 0 to 1, not {value!r}")
+        return fields | {name: rule() for name, rule in derived.items() if fields.get(name) is None}
+
+
+def get_family(model_type: object) -> Family:
+    if model_type not in MODEL_TYPES:
+        raise CheckpointError(
+            f"model_type {model_type!r} is not supported; "
+            f"the supported types are {', '.join(MODEL_TYPES)}"
+        )
+    return importlib.import_module(f"{__name__}.{model_type}").FAMILY
+
+
+def config_from_hf(settings: Settings) -> GPT3Config:
+    return get_family(settings.get("model_type")).config(settings)
+
+
+def check_size(name: str, value: Any, most: int = MOST_POSITIONS, least: int = 1) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most:,}, not {value!r}")
+
+
+def read_windows(window: Any, types: Any, layers: int, first: Any = 0) -> Fields:
+    """Sliding-window attention in the layers that `layer_types` names, or else from `first` on."""
+    if not window:
+        return {}
+    check_size("sliding_window", window)
+    if not types:
+        check_size("max_window_layers", first, least=0)
+        types = ["full_attention" if n < first else "sliding_attention" for n in range(layers)]
+    if len(types) != layers or set(types) - {"sliding_attention", "full_attention"}:
+        raise unsupported("layer_types", types)
+    windows = tuple(window * (name == "sliding_attention") for name in types)
+    return {"sliding_windows": windows if any(windows) else ()}
+
+
+def write_windows(config: GPT3Config) -> dict[str, Any]:
+    windows = config.sliding_windows
+    types = [f"{'sliding' if window else 'full'}_attention" for window in windows]
+    layers = {} if all(windows) else {"layer_types": types}
+    return {"sliding_window": max(windows, default=None), **layers}

@@ -23,7 +23,8 @@ def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
         raise ValueError(f"Hugging Face folders are not split over ranks; tp must be 1, not {tp}")
     checkpoint, dtype = deinterleaved(checkpoint), checkpoint.config.dtype
     settings = nearest_families(checkpoint)[0]
-    checkpoint = conformed(checkpoint, config_from_hf(settings), "Hugging Face")
+    nearest = f"Hugging Face's nearest family, {settings['model_type']},"
+    checkpoint = conformed(checkpoint, config_from_hf(settings), nearest)
     family = get_family(settings["model_type"])
     stored = family.naming.pack(checkpoint.config, checkpoint.tensors)
     settings |= {"architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}

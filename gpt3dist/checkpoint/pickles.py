@@ -122,7 +122,7 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch", "Size"): lambda sizes=(): _sizes(*sizes),
     ("torch._utils", "_rebuild_tensor"): lambda *given: _tensor(*given[:4]),
     ("torch._utils", "_rebuild_tensor_v2"): lambda *given: _tensor(*given[:4]),
-    ("torch._utils", "_rebuild_tensor_v3"): lambda *given: _tensor(*given[:4], given[6]),
+    ("torch._utils", "_rebuild_tensor_v3"): lambda *given: _tensor(*given[:4], *given[6:7]),
     ("torch._utils", "_rebuild_parameter"): _parameter,
     ("torch._utils", "_rebuild_parameter_with_state"): _parameter,
     # A tensor with attributes; `build` can only be something that this unpickler handed out.

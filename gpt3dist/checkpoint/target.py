@@ -91,8 +91,12 @@ def deinterleaved(checkpoint: Checkpoint) -> Checkpoint:
         if ".attention.query" in name or ".attention.key" in name:  # their norms as well
             rows = (np.arange(0, tensor.shape[0], size)[:, None] + within).ravel()
             if isinstance(tensor, Weight):
-                values, scales = (lazy.take_rows(x, rows) for x in (tensor.values, tensor.scales))
-                tensors[name] = dataclasses.replace(tensor, values=values, scales=scales)
+                parts: dict[str, Any] = {
+                    part: lazy.take_rows(array, rows)
+                    for part in ("values", "scales", "zeros")
+                    if (array := getattr(tensor, part)) is not None
+                }
+                tensors[name] = dataclasses.replace(tensor, **parts)
             else:
                 tensors[name] = lazy.take_rows(tensor, rows)
     config = dataclasses.replace(config, rope=dataclasses.replace(config.rope, interleaved=False))

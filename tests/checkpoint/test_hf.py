@@ -23,6 +23,7 @@ from checkpoint.samples import (
 from safetensors.torch import load_file, save_file
 
 from gpt3dist.checkpoint import convert, open_checkpoint, resolve
+from gpt3dist.checkpoint.families import MODEL_TYPES
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import byte_tokenizer, load_tokenizer
 
@@ -43,14 +44,14 @@ ROPES = {
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
 MODELS = {
-    "gpt2": ("gpt2", {}),
+    **{kind: (kind, {}) for kind in MODEL_TYPES},
     "gpt2-untied-erf": ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
     "gpt2-scales": ("gpt2", {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
     "llama-tied": ("llama", {"tie_word_embeddings": True, "head_dim": 12}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"sliding_window": 5}),
-    "qwen2": ("qwen2", WINDOW),
-    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "mistral-window": ("mistral", {"sliding_window": 5}),
+    "qwen2-window": ("qwen2", WINDOW),
+    "qwen3-tied": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
     "phi3-partial": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 7}),
     "phi3-longrope": ("phi3", {"rope_parameters": ROPES["longrope"], ORIGINAL: 32}),
     **{

@@ -144,6 +144,15 @@ def test_one_megatron_iteration_is_fetched_with_its_tokenizer(hub, source, tmp_p
         resolve(run, 6)
 
 
+def test_corrections_to_megatrons_arguments_are_fetched(hub, tmp_path):
+    run = shutil.copytree(DATA / "llama_torch_dist", tmp_path / "run")
+    (run / "args_override.json").write_text('{"rotary_base": 123}')
+    (run / "iter_0000010" / "args_override.json").write_text('{"norm_epsilon": 0.25}')
+    hub.publish(NAME, run)
+    config = open_checkpoint(NAME).config
+    assert (config.rope.theta, config.norm_epsilon) == (123, 0.25)
+
+
 def test_a_cached_meta_model_is_not_asked_for_again(hub, tmp_path):
     add(tmp_path / "meta", "consolidated.00.pth", "consolidated.01.pth", "checklist.chk")
     params = {"dim": 32, "n_layers": 1, "n_heads": 4, "vocab_size": 260}

@@ -1,5 +1,9 @@
 """Adapters, against peft."""
 
+import os
+import subprocess
+import sys
+
 import peft
 import pytest
 import torch
@@ -12,6 +16,7 @@ from checkpoint.samples import (
     logits,
     saved,
     tiny,
+    whole,
 )
 from safetensors.torch import load_file, save_file
 
@@ -105,6 +110,13 @@ def test_adapter_on_a_megatron_base_and_merged_by_convert(pair, tmp_path):
     assert_same_logits(tmp_path / "merged", model)
 
 
+def test_an_adapters_names_choose_the_family_of_a_megatron_base(tmp_path):
+    convert(saved(tiny("phi3"), tmp_path / "base"), tmp_path / "megatron", to="megatron")
+    model = adapted(tiny("phi3"))
+    adapter = saved(model, tmp_path / "adapter")
+    assert_same_logits(open_checkpoint(tmp_path / "megatron", lora=adapter), model)
+
+
 def test_merged_bits_do_not_depend_on_the_slice(pair):
     merged = open_checkpoint(pair[0], lora=pair[1])
     assert merged.fingerprint() != open_checkpoint(pair[0]).fingerprint()
@@ -146,3 +158,22 @@ def test_adapter_faults_are_named(pair, llama, tmp_path):
         edit_json(adapter / "adapter_config.json", **{setting: value})
         with pytest.raises(CheckpointError, match=setting):
             open_checkpoint(base, lora=adapter)
+
+
+def test_merged_bits_do_not_depend_on_the_thread_count(tmp_path):
+    """Wide enough that BLAS would use threads for a whole block, and that tiles are padded."""
+    model = tiny("llama", hidden_size=328, intermediate_size=777, num_hidden_layers=1)
+    base = saved(model, tmp_path / "base")
+    adapter = saved(model := adapted(model, r=64, use_dora=True), tmp_path / "adapter")
+    name = "layers.0.mlp.down.weight"
+    expected = model.merge_and_unload().model.layers[0].mlp.down_proj.weight
+    merged = open_checkpoint(base, lora=adapter)
+    torch.testing.assert_close(whole(merged.tensors[name]), expected)
+    code = (
+        "import sys; from gpt3dist.checkpoint import open_checkpoint;"
+        "print(open_checkpoint(sys.argv[1], lora=sys.argv[2]).fingerprint())"
+    )
+    for threads in "13":
+        env = os.environ | {"OPENBLAS_NUM_THREADS": threads}
+        found = subprocess.check_output([sys.executable, "-c", code, base, adapter], env=env)
+        assert found.decode().strip() == merged.fingerprint()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import re
 
 import peft
@@ -14,6 +15,8 @@ from gpt3dist.checkpoint.hf_rope import rope_from_hf
 from gpt3dist.errors import CheckpointError
 
 OPTIONAL_READ = re.compile(r'(?:getattr|hasattr)\((?:self\.)?config, "(\w+)"')
+LLAMA = {"model_type": "llama", "vocab_size": 8, "hidden_size": 64, "intermediate_size": 8}
+LLAMA |= {"num_hidden_layers": 1, "num_attention_heads": 8}
 LONGROPE = {"short_factor": [1, 1.5, 2, 2.5], "long_factor": [2, 3, 5, 9]}
 
 
@@ -109,3 +112,20 @@ def test_the_weight_file_that_the_config_names(llama, tmp_path):
         transformers_weights="tuned.safetensors",
     )
     assert_same_logits(tmp_path, llama)
+
+
+@pytest.mark.parametrize("heads", [1e15, 10**15])
+@pytest.mark.parametrize(
+    ("file", "key", "settings"),
+    [
+        ("config.json", "n_head", {"model_type": "gpt2", "n_embd": 64, "n_layer": 1}),
+        ("config.json", "num_attention_heads", LLAMA),
+        ("config.json", "num_key_value_heads", LLAMA),
+        ("params.json", "n_heads", {"dim": 64, "n_layers": 1, "head_dim": 8}),
+        ("params.json", "n_kv_heads", {"dim": 64, "n_layers": 1, "n_heads": 8}),
+    ],
+)
+def test_an_absurd_head_count_is_one_line(file, key, settings, heads, tmp_path):
+    (tmp_path / file).write_text(json.dumps(settings | {key: heads}))
+    with pytest.raises(CheckpointError, match=r"^.*heads\) must be an integer from 1 to 65,536.*$"):
+        open_checkpoint(tmp_path)

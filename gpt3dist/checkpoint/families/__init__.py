@@ -99,7 +99,7 @@ class Family:
         keys = self.keys.values()
         defaults = {key.name: key.default for key in keys if key.default is not ...}
         defaults |= self.defaults
-        aliased = {key.name: given[key.alias] for key in keys if key.alias in given}
+        aliased = {key.name: given[key.alias] for key in keys if key.alias and key.alias in given}
         settings = {**defaults, **given, **aliased}
         for name, supported in {**REFUSED, **self.refused}.items():
             if settings.get(name) not in (None, supported):

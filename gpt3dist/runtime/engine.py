@@ -34,8 +34,8 @@ class Engine:
         try:
             try:
                 self.checkpoint = open_checkpoint()
+                self.facts = _facts(self.checkpoint)  # first, while a supervisor is still starting
                 executor.load(settings, self.checkpoint)
-                self.facts = _facts(self.checkpoint)
                 self.loop = self._start_loop(speculate)
             except Exception as error:
                 if (cause := executor.root_cause(error)) is error:

@@ -36,9 +36,8 @@ def usable_cores() -> int:
 
 def free_memory() -> int:
     """Bytes that can be taken without swapping; the page cache counts as free."""
-    import psutil
-
-    free = psutil.virtual_memory().available
+    # psutil reads the same figure, but importing it adds 10 ms to every start.
+    free = int(_read(Path("/proc/meminfo")).partition("MemAvailable:")[2].split()[0]) * 1024
     for folder in _cgroups("memory"):
         for limit in _numbers(folder, "memory.max", "memory.limit_in_bytes"):
             stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())

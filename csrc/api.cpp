@@ -18,8 +18,8 @@ extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx
 extern const Kernels kernels_avxvnni __attribute__((weak));  // see setup.py
 
 // One rank's threads and kernels. One call at a time.
-struct Engine {
-    Engine(const Kernels& kernels, int threads, bool may_spin)
+struct Context {
+    Context(const Kernels& kernels, int threads, bool may_spin)
         : kernels(kernels), pool(threads, may_spin) {}
 
     const Kernels& kernels;
@@ -62,11 +62,11 @@ bool all_within(const int32_t* values, int64_t count, int64_t end) {
     return fine;
 }
 
-bool read_plan(const int32_t* plan, int64_t length, const Limits& limits, Step& step) {
+bool read_plan(const int32_t* plan, int64_t length, const Bounds& bounds, Step& step) {
     constexpr int HEADER = 5;
     if (length < HEADER || !all_within(plan, HEADER, length)) return false;
     const int64_t rows = plan[1], outputs = plan[2], copies = plan[3], pages = plan[4];
-    if (rows > limits.rows || outputs > limits.outputs || outputs > rows) return false;
+    if (rows > bounds.rows || outputs > bounds.outputs || outputs > rows) return false;
     const int64_t end = HEADER + 3 * rows + outputs + 2 * copies + pages;
     const bool has_rope_rows = length == end + 2 * rows;
     if (length != end && !has_rope_rows) return false;
@@ -79,10 +79,10 @@ bool read_plan(const int32_t* plan, int64_t length, const Limits& limits, Step& 
         if (step.tables[row] < 0 ||
             int64_t(step.tables[row]) + step.positions[row] / PAGE_TOKENS >= pages)
             return false;
-    return all_within(step.positions, rows, limits.positions) &&
-           all_within(step.rope_rows, rows, int64_t(limits.positions) + limits.rows) &&
+    return all_within(step.positions, rows, bounds.positions) &&
+           all_within(step.rope_rows, rows, int64_t(bounds.positions) + bounds.rows) &&
            all_within(step.outputs, outputs, rows) &&
-           all_within(step.copies, 2 * copies + pages, limits.pages);
+           all_within(step.copies, 2 * copies + pages, bounds.pages);
 }
 
 bool valid_metadata(const SamplingMetadata& metadata, const Buffer& logits, int rows) {
@@ -98,9 +98,9 @@ bool valid_metadata(const SamplingMetadata& metadata, const Buffer& logits, int 
                        });
 }
 
-Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
-    const Kernels& kernels = engine.kernels;
-    Pool* pool = &engine.pool;
+Status replay(Context& context, const Op* ops, int count, const Step& step) {
+    const Kernels& kernels = context.kernels;
+    Pool* pool = &context.pool;
     Tiling tilings[2] = {};
     for (const Op* op = ops; op < ops + count; op++) {
         const bool few = op->out.outputs_only;
@@ -115,7 +115,7 @@ Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
                 if (!kernels.reduce(pool, *op, rows)) return ABORTED;
                 break;
             case SYNC:
-                if (!meet(op->peers)) return ABORTED;
+                if (!barrier_wait(op->peers)) return ABORTED;
                 break;
             case TAKE_OUTPUTS:
                 for (int row = 0; row < rows; row++)
@@ -124,8 +124,8 @@ Status replay(Engine& engine, const Op* ops, int count, const Step& step) {
                 break;
             case ATTENTION:
                 if (!tilings[few].most_rows)  // every layer of a rank has the same heads
-                    tilings[few] = engine.tilers[few].build(step, few ? step.outputs : nullptr,
-                                                            rows, op->attention, pool->threads());
+                    tilings[few] = context.tilers[few].build(step, few ? step.outputs : nullptr,
+                                                             rows, op->attention, pool->threads());
                 kernels.attention(pool, *op, step, tilings[few]);
                 break;
         }
@@ -153,42 +153,43 @@ const Kernels* g3_kernels(int index) {
     return within(index, found.size()) ? found[index] : nullptr;
 }
 
-Status g3_open(const Kernels* kernels, int threads, int may_spin, Engine** engine) {
-    return guarded([&] { return *engine = new Engine(*kernels, threads, may_spin), OK; });
+Status g3_open(const Kernels* kernels, int threads, int may_spin, Context** context) {
+    return guarded([&] { return *context = new Context(*kernels, threads, may_spin), OK; });
 }
 
-void g3_close(Engine* engine) { delete engine; }
+void g3_close(Context* context) { delete context; }
 
 int64_t g3_matrix_bytes(const Kernels* kernels, const Matrix* matrix) {
     return kernels->matrix_bytes(*matrix);
 }
 
 // Fills `target` from `packed` if given, else from `parts`. Input k is multiplied by gain[k],
-// and mean_product gets the product of the original weights with `mean`; all three are optional.
-Status g3_pack(Engine* engine, const Matrix* target, const Source* parts, int count,
-               const Matrix* packed, const float* gain, const float* mean, float* mean_product) {
+// and mean_logits gets the product of the original weights with `mean`; all three are optional.
+Status g3_pack(Context* context, const Matrix* target, const StoredMatrix* parts, int count,
+               const Matrix* packed, const float* gain, const float* mean, float* mean_logits) {
     return guarded([&] {
-        engine->kernels.pack(&engine->pool, *target, parts, count, packed, gain, mean,
-                             mean_product);
+        context->kernels.pack(&context->pool, *target, parts, count, packed, gain, mean,
+                              mean_logits);
         return OK;
     });
 }
 
-Status g3_run(Engine* engine, const Op* ops, int count, const Limits* limits, const int32_t* plan,
+Status g3_run(Context* context, const Op* ops, int count, const Bounds* bounds, const int32_t* plan,
               int64_t length) {
     Step step;
-    if (!read_plan(plan, length, *limits, step)) return BAD_PLAN;
-    return guarded([&] { return replay(*engine, ops, count, step); });
+    if (!read_plan(plan, length, *bounds, step)) return BAD_PLAN;
+    return guarded([&] { return replay(*context, ops, count, step); });
 }
 
-Status g3_sample(Engine* engine, const Buffer* logits, int rows, const SamplingMetadata* metadata,
+Status g3_sample(Context* context, const Buffer* logits, int rows, const SamplingMetadata* metadata,
                  int draft, Choice* out) {
     if (!valid_metadata(*metadata, *logits, rows)) return BAD_METADATA;
-    return guarded(
-        [&] { return engine->kernels.sample(&engine->pool, *logits, *metadata, draft, out), OK; });
+    return guarded([&] {
+        return context->kernels.sample(&context->pool, *logits, *metadata, draft, out), OK;
+    });
 }
 
-Status g3_best(Engine* engine, const Buffer* logits, int rows, const SamplingMetadata* metadata,
+Status g3_best(Context* context, const Buffer* logits, int rows, const SamplingMetadata* metadata,
                const int32_t* sizes, const int32_t* counts, int groups, Choice* out) {
     int64_t total = 0;
     for (int group = 0; group < groups; group++) {
@@ -198,28 +199,28 @@ Status g3_best(Engine* engine, const Buffer* logits, int rows, const SamplingMet
     }
     if (total != metadata->count || !valid_metadata(*metadata, *logits, rows)) return BAD_METADATA;
     return guarded([&] {
-        engine->kernels.best(&engine->pool, *logits, *metadata, sizes, counts, groups, out);
+        context->kernels.best(&context->pool, *logits, *metadata, sizes, counts, groups, out);
         return OK;
     });
 }
 
-Status g3_logprobs(Engine* engine, const Buffer* logits, int rows, const int32_t* wanted_rows,
+Status g3_logprobs(Context* context, const Buffer* logits, int rows, const int32_t* wanted_rows,
                    const int32_t* tokens, int count, float* out) {
     if (!all_within(wanted_rows, count, rows) || !all_within(tokens, count, logits->width))
         return BAD_METADATA;
     return guarded([&] {
-        engine->kernels.logprobs(&engine->pool, *logits, wanted_rows, tokens, count, out);
+        context->kernels.logprobs(&context->pool, *logits, wanted_rows, tokens, count, out);
         return OK;
     });
 }
 
-int32_t g3_read_memory(Engine* engine, const char* data, int64_t bytes) {
-    return engine->kernels.read_memory(&engine->pool, data, bytes);
+int32_t g3_read_memory(Context* context, const char* data, int64_t bytes) {
+    return context->kernels.read_memory(&context->pool, data, bytes);
 }
 
-Status g3_do_arithmetic(Engine* engine, int format, int64_t rounds, int64_t* operations) {
+Status g3_do_arithmetic(Context* context, int format, int64_t rounds, int64_t* operations) {
     return guarded([&] {
-        *operations = engine->kernels.do_arithmetic(&engine->pool, format, rounds);
+        *operations = context->kernels.do_arithmetic(&context->pool, format, rounds);
         return OK;
     });
 }

@@ -4,11 +4,12 @@
 #include <stdint.h>
 
 constexpr int PAGE_TOKENS = 16;
-// Runs of inputs, rows and heads are padded with zeros to this many elements: the widest vector.
+// Groups of inputs, rows and heads are padded with zeros to this many elements: the widest vector.
 constexpr int PAD = 16;
 
 enum Status : int32_t { OK, BAD_PLAN, BAD_METADATA, OUT_OF_MEMORY, ABORTED };
 enum Format : int32_t { F32, F16, BF16, I8, I4, F64 };
+// The values are `native_code` in the ACTIVATIONS table of gpt3dist/ops/interface.py.
 enum Activation : int32_t { IDENTITY, GELU_TANH, GELU_ERF, SQUARED_RELU, SWIGLU };
 enum NormKind : int32_t { NO_NORM, LAYER_NORM, RMS_NORM };
 enum OpKind : int32_t {
@@ -23,18 +24,18 @@ enum OpKind : int32_t {
     SYNC
 };
 
-// Activations. A row is `width` values in padded runs of `run`; an I8 row ends with a
-// RunInfo for each run. Producers write the format that the consuming product reads.
+// Activations. A row is `width` values in padded groups of `group_size`; an I8 row ends with a
+// GroupInfo for each group. Producers write the format that the consuming matmul reads.
 struct Buffer {
     char* data;
     int64_t stride;  // bytes
-    int32_t format, width, run;
+    int32_t format, width, group_size;
     int32_t outputs_only;  // it has a row for each output of the plan, not for each token
-    int32_t rotated;       // as its consumer is
+    int32_t hadamard;      // see Matrix
 };
 
 // A strided [rows, inputs] matrix as stored in a checkpoint.
-struct Source {
+struct StoredMatrix {
     const char* data;
     const float* scales;               // [rows] when I8
     int64_t row_stride, input_stride;  // elements
@@ -45,12 +46,12 @@ struct Source {
 struct Matrix {
     char* data;
     int32_t format, outputs, inputs;
-    int32_t run;    // inputs that are padded together and, in a scaled format, share a scale
-    int32_t exact;  // the runs' sums are added exactly, so that ranks may divide them in any way
+    int32_t group_size;  // inputs that are padded together and, in a scaled format, share a scale
+    int32_t exact;  // the groups' sums are added exactly, so that ranks may divide them in any way
     int32_t gated;  // panels alternate between two matrices of `outputs` columns each
     // Blocks of inputs are mixed by a Hadamard matrix before they are quantized, on both sides of
-    // the product. That leaves the product as it is, and spreads an outlier over its neighbours.
-    int32_t rotated;
+    // the matmul. That leaves its result as it is, and spreads an outlier over its neighbours.
+    int32_t hadamard;
 };
 
 struct Norm {
@@ -69,15 +70,15 @@ struct Attention {
     int32_t format, head_size, kv_heads, window, pairs, interleaved;
 };
 
-// The start of the memory that one host's ranks share.
-struct Meeting {
+// A barrier, at the start of the memory that one host's ranks share.
+struct Barrier {
     alignas(64) uint32_t arrived;
     alignas(64) uint32_t round;
     uint32_t sleepers, aborted;
 };
 
 struct Peers {
-    Meeting* meeting;     // null for a rank that sums alone
+    Barrier* barrier;     // null for a rank that sums alone
     char* sums;           // [rows, width] fp32, shared
     int64_t slot_stride;  // bytes from one rank's partial sums to the next's
     int32_t rank, size, may_spin;
@@ -89,14 +90,15 @@ struct Op {
     Buffer in, residual;
     Buffer out, out_f32, total;  // unwanted results have no data
     Matrix matrix;
-    Source table;  // looked up in place of `matrix` when it has data
+    StoredMatrix table;  // looked up in place of `matrix` when it has data
     const float* bias;
     Norm norm;
     Attention attention;
     Peers peers;
 };
 
-struct Limits {
+// The most that a plan may hold or name.
+struct Bounds {
     int32_t rows, outputs, positions, pages;
 };
 

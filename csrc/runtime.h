@@ -14,18 +14,18 @@ int pool_threads(const Pool* pool);
 char* pool_common(Pool* pool, size_t bytes);
 
 // Waits for every rank. False once the group has been aborted.
-bool meet(const Peers& peers);
+bool barrier_wait(const Peers& peers);
 
 // Adjacent queries of a tile that read the same pages, from `first_page` up to position `end`.
 struct Segment {
     int32_t first_query, end_query, table, first_page, end;
 };
 
-// Attention takes positions in stretches of this many. Changing it changes bits.
-constexpr int STRETCH = 64 * PAGE_TOKENS;
+// Attention takes positions in splits of this many. Changing it changes bits.
+constexpr int KV_SPLIT = 64 * PAGE_TOKENS;
 
 // Queries that attend together. One that would keep a thread busy for too long is repeated as a
-// piece for each stretch, and the pieces leave their results in consecutive slots.
+// piece for each KV split, and the pieces leave their results in consecutive slots.
 struct Tile {
     const int32_t* rows;
     int32_t first, count;                // among the rows that attend
@@ -58,8 +58,8 @@ struct Kernels {
     int32_t panel_width;
     int32_t bf16_inputs;  // bf16 weights take bf16 activations
     int64_t (*matrix_bytes)(const Matrix&);
-    void (*pack)(Pool*, const Matrix& target, const Source* parts, int count, const Matrix* packed,
-                 const float* gain, const float* mean, float* mean_product);
+    void (*pack)(Pool*, const Matrix& target, const StoredMatrix* parts, int count,
+                 const Matrix* packed, const float* gain, const float* mean, float* mean_logits);
     void (*lookup)(Pool*, const Op&, const int32_t* ids, int rows);
     void (*linear)(Pool*, const Op&, int rows);
     bool (*reduce)(Pool*, const Op&, int rows);

@@ -12,7 +12,7 @@ constexpr int PLENTY = 8;
 int rows_per_tile(int rows, int longest, int kv_heads, int group, int threads) {
     constexpr int FEWEST_QUERIES = 9, MOST_QUERIES = 48;
     const int most = std::max(1, MOST_QUERIES / group);
-    if (longest > 2 * STRETCH) return most;  // pieces share out the work without reading it twice
+    if (longest > 2 * KV_SPLIT) return most;  // pieces share out the work without reading it twice
     const auto uneven = [&](int tasks) { return tasks % threads && tasks < PLENTY * threads; };
     const int fewest_tiles = (rows + most - 1) / most;
     int tiles = fewest_tiles;
@@ -75,12 +75,12 @@ int Tiler::cut(int kv_heads, int threads) {
     int slots = 0;
     tiles_.clear();
     for (Tile tile : whole_) {
-        if (tile.longest <= std::max<int64_t>(STRETCH, share)) {
+        if (tile.longest <= std::max<int64_t>(KV_SPLIT, share)) {
             tiles_.push_back(tile);
             continue;
         }
-        for (tile.slot = slots; tile.from < tile.longest; tile.from += STRETCH, slots++)
-            tile.to = tile.from + STRETCH, tiles_.push_back(tile);
+        for (tile.slot = slots; tile.from < tile.longest; tile.from += KV_SPLIT, slots++)
+            tile.to = tile.from + KV_SPLIT, tiles_.push_back(tile);
     }
     return slots;
 }

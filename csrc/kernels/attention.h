@@ -1,9 +1,9 @@
 // Attention over pages.
 //
-// Positions fall into fixed stretches. Within one, a score is one chain over the head's channels,
-// the softmax uses the exact maximum, and an output is one chain over positions. The stretches'
-// results are then joined in order. Prefill, chunked prefill, decode and beams therefore give the
-// same bits.
+// Split-KV (flash decoding), with splits at fixed positions. Within one, a score is one chain over
+// the head's channels, the softmax uses the exact maximum, and an output is one chain over
+// positions. The splits' results are then joined in order. Prefill, chunked prefill, decode and
+// beams therefore give the same bits.
 
 template <class F> struct Attender : Pages<F> {
     using Pages<F>::op, Pages<F>::spec, Pages<F>::step, Pages<F>::size, Pages<F>::padded,
@@ -27,7 +27,7 @@ template <class F> struct Attender : Pages<F> {
 
     // Whether it stores its rows' keys and values itself, before it first reads one of them.
     bool writes(const Work& work) const {
-        return tiling.independent && 0 < work.shortest && work.shortest <= STRETCH;
+        return tiling.independent && 0 < work.shortest && work.shortest <= KV_SPLIT;
     }
 
     // Lists the keys, or the values, of a Work's pages from the `skip`th to the `stop`th.
@@ -46,9 +46,9 @@ template <class F> struct Attender : Pages<F> {
     }
 
     // What `work` will read, in order, and what the next one starts with.
-    Fetcher plan_fetching(const Desk& desk, const Work& work, const Work& next) const {
+    Fetcher plan_fetching(const Scratch& scratch, const Work& work, const Work& next) const {
         const int lead = ceil_div(LEAD_BYTES, half_bytes), all = tiling.most_pages;
-        Range* to = desk.ranges;
+        Range* to = scratch.ranges;
         for (int r = 0; r < work.tile->count && writes(work); r++) {
             const int row = work.tile->rows[r];
             const char* line = this->value_line(row, work.kv);
@@ -63,21 +63,21 @@ template <class F> struct Attender : Pages<F> {
         to = list_pages(to, next, 0, 0, lead);
         int64_t positions = 0;
         for (int q = 0; q < work.queries; q++)
-            positions += max(0, min(desk.lengths[q], STRETCH) - work.first_page * PAGE_TOKENS);
+            positions += max(0, min(scratch.lengths[q], KV_SPLIT) - work.first_page * PAGE_TOKENS);
         // Not counting the softmax keeps it level with the keys, and ahead of the values.
-        return {desk.ranges, to, positions * 2 * padded};
+        return {scratch.ranges, to, positions * 2 * padded};
     }
 
-    // Calls body(Constant<rows>, first query, end position) for even runs of a segment's queries.
+    // Calls body(Constant<rows>, first query, end position) for even blocks of a segment's queries.
     template <class Body>
-    INLINE void for_queries(const Desk& desk, const Work& work, const Segment& segment,
+    INLINE void for_queries(const Scratch& scratch, const Work& work, const Segment& segment,
                             Body body) const {
         const int end = segment.end_query * work.group;
         int first = segment.first_query * work.group;
         for (int left = ceil_div(end - first, MR); left; left--) {
             const int count = left == 1 ? end - first : (end - first + left - 1) / left;
             int longest = 0;
-            for (int q = first; q < first + count; q++) longest = max(longest, desk.lengths[q]);
+            for (int q = first; q < first + count; q++) longest = max(longest, scratch.lengths[q]);
             with_count<MR>(count, [&](auto rows) LAMBDA {
                 body(rows, first, min(longest, work.end_of(segment)));
             });
@@ -87,13 +87,13 @@ template <class F> struct Attender : Pages<F> {
 
     // Scores against the VECTORS * W positions whose keys are at `from`.
     template <int ROWS, int VECTORS>
-    __attribute__((noinline)) void score(const Desk& desk, Fetcher& fetcher, int query,
+    __attribute__((noinline)) void score(const Scratch& scratch, Fetcher& fetcher, int query,
                                          int position, const char* const* from) const {
         vf sums[ROWS][VECTORS] = {};
         const char* at[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) at[v] = from[v];
         const int64_t stride = padded * INPUT_BYTES, end = half_bytes;
-        const char* queries = desk.queries + query * stride;
+        const char* queries = scratch.queries + query * stride;
         for (int64_t done = 0; done < end; done += STEPS * 4 * PAGE_TOKENS) {
             fetcher.advance(ROWS * VECTORS * W * STEPS * F::INPUTS);
             multiply_add<F>(sums, queries, stride, Constant<STEPS>{}, [&](int i, int v) LAMBDA {
@@ -101,13 +101,13 @@ template <class F> struct Attender : Pages<F> {
             });
             queries += STEPS * 4 * F::PARTS;
         }
-        char* to = desk.scores + query * desk.stride + 4 * position;
-        const int64_t to_stride = desk.stride;
+        char* to = scratch.scores + query * scratch.stride + 4 * position;
+        const int64_t to_stride = scratch.stride;
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
             store(to + r * to_stride + v * 4 * W, sums[r][v]);
     }
 
-    void score_all(const Desk& desk, const Work& work, Fetcher& fetcher) const {
+    void score_all(const Scratch& scratch, const Work& work, Fetcher& fetcher) const {
         bool written = !writes(work);
         for (const Segment& s : work) {
             const int32_t *table = step.pages + work.table_of(s), stop = work.end_of(s);
@@ -116,7 +116,7 @@ template <class F> struct Attender : Pages<F> {
                 // As late as possible, so that their pages have arrived.
                 if (!written && min(position + NR, stop) >= work.shortest) {
                     for (int r = 0; r < work.tile->count; r++)
-                        this->write_kv(work.tile->rows[r], work.kv, desk.head);
+                        this->write_kv(work.tile->rows[r], work.kv, scratch.head);
                     written = true;
                 }
                 const char* from[NV];
@@ -124,10 +124,10 @@ template <class F> struct Attender : Pages<F> {
                     const int page = min(last_page, position / PAGE_TOKENS + v / PAGE_VECTORS);
                     from[v] = keys(table[page], work.kv) + v % PAGE_VECTORS * 4 * W;
                 }
-                for_queries(desk, work, s, [&](auto rows, int query, int end) LAMBDA {
+                for_queries(scratch, work, s, [&](auto rows, int query, int end) LAMBDA {
                     if (position >= end) return;
                     with_count<NV>(ceil_div(end - position, W), [&](auto vectors) LAMBDA {
-                        score<rows.value, vectors.value>(desk, fetcher, query, position, from);
+                        score<rows.value, vectors.value>(scratch, fetcher, query, position, from);
                     });
                 });
             }
@@ -136,32 +136,32 @@ template <class F> struct Attender : Pages<F> {
 
     // Turns the scores into unnormalized probabilities, zero where a query does not look. All the
     // maxima come first, so that no query waits for its own.
-    void softmax_all(const Desk& desk, const Work& work, Fetcher& fetcher,
-                     const Findings& found) const {
-        const int first = work.first_page * PAGE_TOKENS, end = min(work.longest, STRETCH);
+    void softmax_all(const Scratch& scratch, const Work& work, Fetcher& fetcher,
+                     const PartialSoftmax& partial) const {
+        const int first = work.first_page * PAGE_TOKENS, end = min(work.longest, KV_SPLIT);
         const auto end_seen = [&](int q) LAMBDA {
-            const bool passed = spec.window && desk.lengths[q] - spec.window >= STRETCH;
-            return passed ? 0 : min(desk.lengths[q], STRETCH);
+            const bool passed = spec.window && scratch.lengths[q] - spec.window >= KV_SPLIT;
+            return passed ? 0 : min(scratch.lengths[q], KV_SPLIT);
         };
         for (int q = 0; q < work.queries; q++) {
-            float* scores = reinterpret_cast<float*>(desk.scores + q * desk.stride);
+            float* scores = reinterpret_cast<float*>(scratch.scores + q * scratch.stride);
             const int length = end_seen(q), last = (length - 1) / W * W;
-            found.tops[q] = -INF;
+            partial.maxima[q] = -INF;
             if (length <= 0) continue;
             if (spec.window)
-                for (int i = first; i < desk.lengths[q] - spec.window; i++) scores[i] = -INF;
+                for (int i = first; i < scratch.lengths[q] - spec.window; i++) scores[i] = -INF;
             vf most = first_lanes(load(scores + last), length - last, -INF), other = most;
             store(scores + last, most);
             int i = first;
             for (; i + W < last; i += 2 * W)
                 most = larger(most, load(scores + i)), other = larger(other, load(scores + i + W));
-            found.tops[q] = lane_max(larger(larger(most, other), load(scores + i)));
+            partial.maxima[q] = lane_max(larger(larger(most, other), load(scores + i)));
         }
         const float scale = this->scale;
         for (int q = 0; q < work.queries; q++) {
-            char* row = desk.scores + q * desk.stride;
+            char* row = scratch.scores + q * scratch.stride;
             const int length = end_seen(q);
-            const float top = found.tops[q];
+            const float top = partial.maxima[q];
             fetcher.advance(max(0, length - first) * SOFTMAX_WORK);
             vf sum{};
             int i = first;
@@ -171,22 +171,22 @@ template <class F> struct Attender : Pages<F> {
                 write_vector<F::READS>(row, i, p);
             }
             for (; i < end; i += W) write_vector<F::READS>(row, i, vf{});
-            found.sums[q] = lane_sum(sum);
+            partial.sums[q] = lane_sum(sum);
         }
     }
 
     // Continues channels [channel, channel + VECTORS * W) over positions [first, end).
     template <int ROWS, int VECTORS>
-    __attribute__((noinline)) void weigh(const Desk& desk, Fetcher& fetcher, float* contexts,
+    __attribute__((noinline)) void weigh(const Scratch& scratch, Fetcher& fetcher, float* contexts,
                                          int query, int channel, const int32_t* table, int kv,
                                          int first, int end) const {
-        const int64_t line = padded, stride = desk.stride;
+        const int64_t line = padded, stride = scratch.stride;
         contexts += query * line + channel;
         vf sums[ROWS][VECTORS];
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] =
             load(contexts + r * line + v * W);
         const char *page_zero = values(0, kv) + 4 * channel,
-                   *weights = desk.scores + query * stride + first * INPUT_BYTES;
+                   *weights = scratch.scores + query * stride + first * INPUT_BYTES;
         table += first / PAGE_TOKENS;
         int left = ceil_div(end - first, F::INPUTS);
         do {
@@ -204,15 +204,16 @@ template <class F> struct Attender : Pages<F> {
             store(contexts + r * line + v * W, sums[r][v]);
     }
 
-    void weigh_all(const Desk& desk, const Work& work, Fetcher& fetcher, float* contexts) const {
+    void weigh_all(const Scratch& scratch, const Work& work, Fetcher& fetcher,
+                   float* contexts) const {
         constexpr int BLOCK = 8 * PAGE_TOKENS;  // these values stay in the first-level cache
         __builtin_memset(contexts, 0, 4 * work.queries * padded);
         for (const Segment& s : work)
             for (int position = work.start_of(s); position < work.end_of(s); position += BLOCK)
-                for_queries(desk, work, s, [&](auto rows, int query, int end) LAMBDA {
+                for_queries(scratch, work, s, [&](auto rows, int query, int end) LAMBDA {
                     for (int channel = 0; channel < padded && position < end; channel += NR)
                         with_count<NV>((padded - channel) / W, [&](auto vectors) LAMBDA {
-                            weigh<rows.value, vectors.value>(desk, fetcher, contexts, query,
+                            weigh<rows.value, vectors.value>(scratch, fetcher, contexts, query,
                                                              channel, step.pages + work.table_of(s),
                                                              work.kv, position,
                                                              min(end, position + BLOCK));
@@ -220,39 +221,41 @@ template <class F> struct Attender : Pages<F> {
                 });
     }
 
-    // Goes through a task's stretches, from `work` on. `after` is where the next task starts.
-    void attend(const Desk& desk, Work work, const Work& after, char* memory) const {
+    // Goes through a task's KV splits, from `work` on. `after` is where the next task starts.
+    void attend(const Scratch& scratch, Work work, const Work& after, char* memory) const {
         const Tile& tile = *work.tile;
         for (int r = 0, q = 0; r < tile.count; r++)
             for (int member = 0; member < work.group; member++, q++) {
-                desk.lengths[q] = step.positions[tile.rows[r]] + 1 - work.base;
-                this->read_rotated(desk.head, tile.rows[r], work.head + member, spec.query_norm);
-                write_floats<F::READS>(desk.queries, q * padded, desk.head, size);
+                scratch.lengths[q] = step.positions[tile.rows[r]] + 1 - work.base;
+                this->read_with_rope(scratch.head, tile.rows[r], work.head + member,
+                                     spec.query_norm);
+                write_floats<F::READS>(scratch.queries, q * padded, scratch.head, size);
             }
-        const Findings all(memory, work.queries, padded);
+        const PartialSoftmax all(memory, work.queries, padded);
         for (bool first = true;; first = false) {
-            const bool last = work.base + STRETCH >= tile.to;
+            const bool last = work.base + KV_SPLIT >= tile.to;
             Work next = work;
-            next.skip(STRETCH);
-            const Findings found(first ? memory : desk.found[1], work.queries, padded);
-            Fetcher fetcher = plan_fetching(desk, work, last ? after : next);
-            score_all(desk, work, fetcher);
-            softmax_all(desk, work, fetcher, found);
+            next.skip(KV_SPLIT);
+            const PartialSoftmax partial(first ? memory : scratch.partials[1], work.queries,
+                                         padded);
+            Fetcher fetcher = plan_fetching(scratch, work, last ? after : next);
+            score_all(scratch, work, fetcher);
+            softmax_all(scratch, work, fetcher, partial);
             if (last && tile.slot < 0) {
                 const RowWriter out(op.out, work.head * size, work.group * size);
                 for (int r = 0; r < tile.count; r++) out.prepare(tile.first + r);
             }
-            weigh_all(desk, work, fetcher, found.contexts);
-            if (!first) all.join(found, scale);
+            weigh_all(scratch, work, fetcher, partial.contexts);
+            if (!first) all.join(partial, scale);
             if (last) return;
             work = next;
-            for (int q = 0; q < work.queries; q++) desk.lengths[q] -= STRETCH;
+            for (int q = 0; q < work.queries; q++) scratch.lengths[q] -= KV_SPLIT;
         }
     }
 
     void finish(const Work& work, char* memory) const {
         const Tile& tile = *work.tile;
-        const Findings all(memory, work.queries, padded);
+        const PartialSoftmax all(memory, work.queries, padded);
         for (int q = 0; q < work.queries; q++) {
             float* context = all.contexts + q * padded;
             const float inverse = 1 / all.sums[q];
@@ -270,28 +273,28 @@ template <class F> struct Attender : Pages<F> {
         this->copy(pool);
         if (!tiling.independent) this->write_all(pool);
         const int tasks = spec.kv_heads * tiling.count;
-        const size_t slot_bytes = Findings::bytes(tiling.most_queries, padded);
+        const size_t slot_bytes = PartialSoftmax::bytes(tiling.most_queries, padded);
         char* const slots = pool_common(pool, tiling.slots * spec.kv_heads * slot_bytes);
         const auto slot_of = [&](const Work& work) {
             return slots +
-                   (work.kv * tiling.slots + work.tile->slot + work.base / STRETCH) * slot_bytes;
+                   (work.kv * tiling.slots + work.tile->slot + work.base / KV_SPLIT) * slot_bytes;
         };
-        parallel(pool, tasks, Desk(nullptr, tiling, padded).bytes, [&](int task, char* scratch) {
-            const Desk desk(scratch, tiling, padded);
+        parallel(pool, tasks, Scratch(nullptr, tiling, padded).bytes, [&](int task, char* memory) {
+            const Scratch scratch(memory, tiling, padded);
             const Work work = work_of(task);
             if (work.base >= work.tile->to) return;  // a piece from before the window
             const bool whole = work.tile->slot < 0;
-            attend(desk, work, work_of(min(task + 1, tasks - 1)),
-                   whole ? desk.found[0] : slot_of(work));
-            if (whole) finish(work, desk.found[0]);
+            attend(scratch, work, work_of(min(task + 1, tasks - 1)),
+                   whole ? scratch.partials[0] : slot_of(work));
+            if (whole) finish(work, scratch.partials[0]);
         });
         if (!tiling.slots) return;
         parallel(pool, tasks, 0, [&](int task, char*) {
             const Work work = work_of(task);
             if (work.tile->slot < 0 || work.tile->from) return;
             char* const first = slot_of(work);
-            const Findings all(first, work.queries, padded);
-            for (int i = 1; i * STRETCH < work.longest; i++)
+            const PartialSoftmax all(first, work.queries, padded);
+            for (int i = 1; i * KV_SPLIT < work.longest; i++)
                 all.join({first + i * slot_bytes, work.queries, padded}, scale);
             finish(work, first);
         });

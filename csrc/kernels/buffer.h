@@ -23,15 +23,16 @@ template <Format FORMAT> INLINE void write_floats(char* row, int first, const fl
 
 INLINE vi size_bits(vf x) { return vi(magnitude(x)); }  // ordered like sizes, with NaN on top
 
-// Pads a run with zeros, rotates it if asked, and returns the largest size in each lane.
-INLINE vi prepare_run(float* x, int count, bool rotated) {
+// Pads a group with zeros, applies the Hadamard transform if asked, and returns the largest size in
+// each lane.
+INLINE vi prepare_group(float* x, int count, bool hadamard) {
     const int padded = round_up(count, PAD);
     if (count < padded) write_floats<F32>(reinterpret_cast<char*>(x), 0, x, count);
     vi most{};
     for_blocks(padded, [&](auto n, int i) LAMBDA {
         vf block[n.value / W];
         UNROLL for (int v = 0; v < n.value / W; v++) block[v] = load(x + i + v * W);
-        if (rotated) rotate_lanes(block);
+        if (hadamard) hadamard_lanes(block);
         UNROLL for (int v = 0; v < n.value / W; v++) {
             store(x + i + v * W, block[v]);
             most = max(most, size_bits(block[v]));
@@ -40,8 +41,8 @@ INLINE vi prepare_run(float* x, int count, bool rotated) {
     return most;
 }
 
-// Writes a run as int8 levels, given its largest size. Returns the lanes of the levels' sum.
-INLINE vu quantize_run(char* to, const float* x, int padded, vi most) {
+// Writes a group as int8 levels, given its largest size. Returns the lanes of the levels' sum.
+INLINE vu quantize_group(char* to, const float* x, int padded, vi most) {
     const vf inverse = 127.f / larger(vf(most), splat(1e-30f));
     const auto levels = [&](int i) LAMBDA { return nearest_int(load(x + i) * inverse); };
     vu sum{};
@@ -56,41 +57,41 @@ INLINE vu quantize_run(char* to, const float* x, int padded, vi most) {
     return sum;
 }
 
-INLINE RunInfo run_info(vi most, uint32_t level_sum) {
+INLINE GroupInfo group_info(vi most, uint32_t level_sum) {
     const float scale = vf(most)[0] / 127;
     return {scale, scale * int32_t(level_sum), int32_t(-level_sum * Int8::BIAS)};
 }
 
-// Writes columns [first, first + count) of any row. Rows of int8 take whole runs.
+// Writes columns [first, first + count) of any row. Rows of int8 take whole groups.
 struct RowWriter {
     const Buffer buffer;
-    const Runs runs;
-    const int first, count, first_run, infos;
+    const Groups groups;
+    const int first, count, first_group, infos;
 
     RowWriter(const Buffer& buffer, int first, int count)
         : buffer(buffer),
-          runs(buffer.width, max(buffer.run, 1)),
+          groups(buffer.width, max(buffer.group_size, 1)),
           first(first),
           count(count),
-          first_run(first / runs.run),
-          infos(runs.padded_width() * element_bytes(buffer.format)) {}
+          first_group(first / groups.size),
+          infos(groups.padded_width() * element_bytes(buffer.format)) {}
 
-    bool gapless() const { return runs.padded == runs.run; }
+    bool gapless() const { return groups.padded == groups.size; }
 
     INLINE void prepare(int row) const {
         const int size = element_bytes(buffer.format);
         prefetch_bytes<true>(row_of<char>(buffer, row) + first * size, count * size);
         if (buffer.format == I8)
-            prefetch_bytes<true>(row_of<char>(buffer, row) + infos + first_run * sizeof(RunInfo),
-                                 1);
+            prefetch_bytes<true>(
+                row_of<char>(buffer, row) + infos + first_group * sizeof(GroupInfo), 1);
     }
 
     // Up to MR rows, `gap` floats apart in x, which is padded to PAD and may be overwritten.
     void operator()(int row, float* x, int rows = 1, int64_t gap = 0) const {
         if (buffer.format == I8) return quantize(row, x, rows, gap);
-        for (int run = first_run, done = 0; done < count; run++) {
-            const int at = gapless() ? first : run * runs.padded,
-                      length = gapless() ? count : runs.length(run);
+        for (int group = first_group, done = 0; done < count; group++) {
+            const int at = gapless() ? first : group * groups.padded,
+                      length = gapless() ? count : groups.length(group);
             for (int r = 0; r < rows; r++) {
                 char* to = row_of<char>(buffer, row + r);
                 if (buffer.format == F32) write_floats<F32>(to, at, x + r * gap + done, length);
@@ -101,25 +102,25 @@ struct RowWriter {
     }
 
 private:
-    // Quantizing a run is a long chain of steps, so the rows take each step together.
+    // Quantizing a group is a long chain of steps, so the rows take each step together.
     void quantize(int row, float* x, int rows, int64_t gap) const {
         char* const to = row_of<char>(buffer, row);
-        const int64_t stride = buffer.stride, run_bytes = runs.padded;
-        for (int run = first_run, done = 0; done < count; done += runs.length(run++)) {
-            const int length = runs.length(run), padded = round_up(length, PAD);
+        const int64_t stride = buffer.stride, group_bytes = groups.padded;
+        for (int group = first_group, done = 0; done < count; done += groups.length(group++)) {
+            const int length = groups.length(group), padded = round_up(length, PAD);
             vi most[MR];
             vu sums[MR];
             UNROLL for (int r = 0; r < MR; r++) most[r] = vi{}, sums[r] = vu{};
             for (int r = 0; r < rows; r++)
-                most[r] = prepare_run(x + r * gap + done, length, buffer.rotated);
+                most[r] = prepare_group(x + r * gap + done, length, buffer.hadamard);
             lane_maxima(most);
             for (int r = 0; r < rows; r++)
-                sums[r] = quantize_run(to + r * stride + run * run_bytes, x + r * gap + done,
-                                       padded, most[r]);
+                sums[r] = quantize_group(to + r * stride + group * group_bytes, x + r * gap + done,
+                                         padded, most[r]);
             lane_sums(sums);
             for (int r = 0; r < rows; r++)
-                store(to + r * stride + infos + run * sizeof(RunInfo),
-                      run_info(most[r], sums[r][0]));
+                store(to + r * stride + infos + group * sizeof(GroupInfo),
+                      group_info(most[r], sums[r][0]));
         }
     }
 };

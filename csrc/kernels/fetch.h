@@ -5,7 +5,7 @@
 // filled. Elsewhere that would tie up the first level's few miss buffers.
 INLINE void fetch(const void* line) { __builtin_prefetch(line, 0, ZEN5 ? 3 : 2); }
 
-// Steps of a product between two turns at fetching. A padded run has a whole number of turns.
+// Steps of a matmul between two turns at fetching. A padded group has a whole number of turns.
 template <class F> constexpr int TURN_STEPS = min(4, PAD / F::INPUTS);
 
 // Activations were often last touched by another core, and are slow to arrive unless asked for.

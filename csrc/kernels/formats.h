@@ -1,19 +1,19 @@
-// Weight formats, and the one multiply-add loop that serves products and attention alike.
+// Weight formats, and the one multiply-add loop that serves matmuls and attention alike.
 //
-// Lanes run along output columns. A step is one 32-bit lane a column, holding the weights of
+// Lanes go along output columns. A step is one 32-bit lane a column, holding the weights of
 // INPUTS consecutive inputs; it is consumed in PARTS parts, each against four bytes of a row of
 // activations. An output is one chain of multiply-adds in input order, so the tile shape, the
 // number of rows and the threads change speed but never bits.
 
-// Follows the values of a row of int8 activations, one for each run.
-struct RunInfo {
+// Follows the values of a row of int8 activations, one for each group.
+struct GroupInfo {
     float scale, sum;  // of the dequantized values
     int32_t offset;    // cancels Int8::BIAS
 };
 
 struct FloatFormat {
     using Sum = vf;
-    static constexpr int TRAILER = 0;  // steps after each run, which hold the columns' scales
+    static constexpr int TRAILER = 0;  // steps after each group, which hold the columns' scales
     static constexpr int ROWS = MR;
     static constexpr Format READS = F32;  // of the activations
     static INLINE vf add(vf sum, vi weights, vi inputs) {
@@ -25,9 +25,9 @@ struct FloatFormat {
         return fma(vf(weights), vf(inputs), sum);
 #endif
     }
-    static INLINE vf start(const RunInfo&) { return vf{}; }
-    // A run's true sum, times a power of two.
-    static INLINE vf finish(vf sum, vf, const RunInfo&, float times) { return sum * times; }
+    static INLINE vf start(const GroupInfo&) { return vf{}; }
+    // A group's true sum, times a power of two.
+    static INLINE vf finish(vf sum, vf, const GroupInfo&, float times) { return sum * times; }
 };
 
 struct Float32 : FloatFormat {
@@ -122,9 +122,9 @@ struct Int8 : IntFormat {
     static constexpr int BIAS = VNNI ? 128 : 0;  // added to stored weights
     static INLINE vi weights(const char* at, int) { return load<vi>(at); }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<false>(sum, w, x); }
-    static INLINE vi start(const RunInfo& run) { return BIAS ? splat(run.offset) : vi{}; }
-    static INLINE vf finish(vi sum, vf scales, const RunInfo& run, float times) {
-        return to_float(sum) * (scales * times * run.scale);
+    static INLINE vi start(const GroupInfo& group) { return BIAS ? splat(group.offset) : vi{}; }
+    static INLINE vf finish(vi sum, vf scales, const GroupInfo& group, float times) {
+        return to_float(sum) * (scales * times * group.scale);
     }
     static INLINE vf get(const char* at, int input, vf scales) {
         return to_float(vi((load<vu>(at) ^ BIAS * 0x01010101u) << (24 - 8 * input)) >> 24) * scales;
@@ -139,10 +139,10 @@ struct Int4 : IntFormat {
         return load<vi>(at) >> 4 * part & 0x0f0f0f0f;
     }
     static INLINE vi add(vi sum, vi w, vi x) { return add_byte_products<true>(sum, w, x); }
-    static INLINE vi start(const RunInfo&) { return vi{}; }
-    static INLINE vf finish(vi sum, vf scales, const RunInfo& run, float times) {
-        const vf floor = vf(vu(scales) & 0xffff0000u) * run.sum;
-        return fma(to_float(sum), vf(vu(scales) << 16) * run.scale, floor) * times;
+    static INLINE vi start(const GroupInfo&) { return vi{}; }
+    static INLINE vf finish(vi sum, vf scales, const GroupInfo& group, float times) {
+        const vf floor = vf(vu(scales) & 0xffff0000u) * group.sum;
+        return fma(to_float(sum), vf(vu(scales) << 16) * group.scale, floor) * times;
     }
 };
 
@@ -181,27 +181,29 @@ INLINE void multiply_add(typename F::Sum (&sums)[ROWS][VECTORS], const char* row
     }
 }
 
-// How `width` values fall into padded runs.
-struct Runs {
-    int width, run, count, padded;
+// How `width` values fall into padded groups: the inputs that share a scale, or a row-parallel
+// chunk.
+struct Groups {
+    int width, size, count, padded;
 
-    Runs(int width, int run)
-        : width(width), run(run), count(ceil_div(width, run)), padded(round_up(run, PAD)) {}
-    int length(int index) const { return min(run, width - index * run); }
+    Groups(int width, int size)
+        : width(width), size(size), count(ceil_div(width, size)), padded(round_up(size, PAD)) {}
+    int length(int index) const { return min(size, width - index * size); }
     int padded_length(int index) const { return round_up(length(index), PAD); }
     int padded_width() const { return count ? (count - 1) * padded + padded_length(count - 1) : 0; }
 };
 
-// A packed matrix: panels of NR columns, each a sequence of runs of steps.
+// A packed matrix: panels of NR columns, each a sequence of groups of steps.
 template <class F> struct Panels {
     static constexpr int STEP_BYTES = 4 * NR;
-    Runs runs;
-    int64_t count, run_bytes, bytes;
+    Groups groups;
+    int64_t count, group_bytes, bytes;
 
     explicit Panels(const Matrix& matrix)
-        : runs(matrix.inputs, matrix.run),
+        : groups(matrix.inputs, matrix.group_size),
           count(ceil_div(matrix.outputs, NR) * (matrix.gated ? 2 : 1)),
-          run_bytes((runs.padded / F::INPUTS + F::TRAILER) * STEP_BYTES),
-          bytes(int64_t(runs.padded_width() / F::INPUTS + runs.count * F::TRAILER) * STEP_BYTES) {}
-    int steps(int run) const { return runs.padded_length(run) / F::INPUTS; }
+          group_bytes((groups.padded / F::INPUTS + F::TRAILER) * STEP_BYTES),
+          bytes(int64_t(groups.padded_width() / F::INPUTS + groups.count * F::TRAILER) *
+                STEP_BYTES) {}
+    int steps(int group) const { return groups.padded_length(group) / F::INPUTS; }
 };

@@ -36,7 +36,7 @@ template <class F> struct Pages {
     }
 
     // x has room for two padded heads.
-    void read_rotated(float* x, int row, int head, const Norm& norm) const {
+    void read_with_rope(float* x, int row, int head, const Norm& norm) const {
         read_head(x, row, head);
         if (norm.gain) normalize(x, size, norm);
         if (!spec.rotation) return;
@@ -59,7 +59,7 @@ template <class F> struct Pages {
 
     void write_kv(int row, int kv, float* x) const {
         const int page = page_of(row), token = step.positions[row] % PAGE_TOKENS;
-        read_rotated(x, row, heads + kv, spec.key_norm);
+        read_with_rope(x, row, heads + kv, spec.key_norm);
         char* column = keys(page, kv) + token * 4;
         for (int i = 0; i < padded; i += W) {
             const vf k = first_lanes(load(x + i), size - i);

@@ -1,25 +1,25 @@
-// Products of a few or many rows with packed weights.
+// Matmuls of a few or many rows with packed weights.
 //
-// Summation order: each run of inputs is one chain. The runs' sums are added in order, or, if the
-// matrix is exact, are scaled by 2^28, rounded to integers and added in fp64, which is exact in any
-// order.
+// Summation order: each group of inputs is one chain. The groups' sums are added in order, or, if
+// the matrix is exact, are scaled by 2^28, rounded to integers and added in fp64, which is exact in
+// any order.
 
 constexpr float EXACT_SCALE = 0x1p28f;
 
-// Some runs of one panel, or a part of one run: as many weights as stay in cache while tile after
-// tile of rows uses them.
+// Some groups of one panel, or a part of one group: as many weights as stay in cache while tile
+// after tile of rows uses them.
 struct Span {
     const char* weights;
     int64_t row_stride, first_input, first_info;  // bytes within a row of activations
-    int runs, run_steps, last_steps;
-    bool first;            // no run has been added to the totals yet
-    bool resumes, pauses;  // it starts or ends inside a run
+    int groups, group_steps, last_steps;
+    bool first;            // no group has been added to the totals yet
+    bool resumes, pauses;  // it starts or ends inside a group
 };
 
 alignas(64) constexpr char ZEROS[MR * NR * 8] = {};
 
 // Adds a span's products to `out`: [ROWS, NR] of fp64 if EXACT, else of fp32. The sums of an
-// unfinished run wait in `paused`.
+// unfinished group wait in `paused`.
 template <class F, int ROWS, bool EXACT>
 __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows, char* out,
                                              char* paused, Lookahead& lookahead) {
@@ -28,10 +28,10 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
     const char *weights = span.weights, *inputs = rows + span.first_input,
                *infos = rows + span.first_info;
     const char* so_far = span.first ? ZEROS : out;
-    const auto info = [&](int r) LAMBDA -> const RunInfo& {
-        return *reinterpret_cast<const RunInfo*>(infos + r * stride);
+    const auto info = [&](int r) LAMBDA -> const GroupInfo& {
+        return *reinterpret_cast<const GroupInfo*>(infos + r * stride);
     };
-    for (int left = span.runs; left--; so_far = out) {
+    for (int left = span.groups; left--; so_far = out) {
         typename F::Sum sums[ROWS][NV];
         const auto each = [&](auto body) LAMBDA {
             UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < NV; v++)
@@ -43,7 +43,7 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
                      LAMBDA { sum = load<typename F::Sum>(paused + at); });
         else each([&](auto& sum, int r, int, int) LAMBDA { sum = F::start(info(r)); });
         constexpr int STEPS = TURN_STEPS<F>;
-        const char* end = weights + (left ? span.run_steps : span.last_steps) * 4 * NR;
+        const char* end = weights + (left ? span.group_steps : span.last_steps) * 4 * NR;
         do {
             ahead.advance();
             multiply_add<F>(sums, inputs, stride, Constant<STEPS>{},
@@ -68,10 +68,10 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
             } else if constexpr (F::TRAILER) {
                 store(out + at, load(so_far + at) + F::finish(sum, trailers[v], info(r), 1));
             } else {
-                store(out + at, sum);  // there is one run
+                store(out + at, sum);  // there is one group
             }
         });
-        weights += F::TRAILER * 4 * NR, infos += sizeof(RunInfo);
+        weights += F::TRAILER * 4 * NR, infos += sizeof(GroupInfo);
     }
     lookahead = ahead;
 }
@@ -83,49 +83,50 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
                            int rows, char* out, char* paused, Soon soon, Done done) {
     constexpr int64_t STREAM_LEAD = 6 << 10;
     constexpr int OUT_STRIDE = NR * (EXACT ? 8 : 4), STEPS = TURN_STEPS<F>;
-    const int runs = panels.runs.count, run_steps = panels.runs.padded / F::INPUTS;
-    if (!runs) return __builtin_memset(out, 0, rows * OUT_STRIDE), done(0, rows);
+    const int groups = panels.groups.count, group_steps = panels.groups.padded / F::INPUTS;
+    if (!groups) return __builtin_memset(out, 0, rows * OUT_STRIDE), done(0, rows);
     const int tiles = ceil_div(rows, F::ROWS), height = rows / tiles, taller = rows % tiles;
     // Short spans keep memory busy, and long ones the multipliers.
     const int64_t span_bytes =
         tiles == 1 ? panels.bytes : (tiles <= 8 ? min(max(rows * 4 / 3, 13), 32) : 128) << 10;
-    const int span_runs = ceil_div(runs, ceil_div(panels.bytes, span_bytes)),
-              span_steps =
-                  round_up(ceil_div(run_steps, ceil_div(run_steps * 4 * NR, span_bytes)), STEPS);
+    const int span_groups = ceil_div(groups, ceil_div(panels.bytes, span_bytes)),
+              span_steps = round_up(
+                  ceil_div(group_steps, ceil_div(group_steps * 4 * NR, span_bytes)), STEPS);
     // Whatever is worked out between two spans holds up the next one's loads.
-    const int last_steps = panels.steps(runs - 1), all_steps = (runs - 1) * run_steps + last_steps;
+    const int last_steps = panels.steps(groups - 1),
+              all_steps = (groups - 1) * group_steps + last_steps;
     const int64_t pace = ceil_div(panels.bytes * STEPS, all_steps * tiles), stride = op.in.stride,
-                  infos = panels.runs.padded_width() * element_bytes(F::READS);
+                  infos = panels.groups.padded_width() * element_bytes(F::READS);
     const char* weights = op.matrix.data + index * panels.bytes;
     const char* const inputs = row_of<char>(op.in, first_row);
-    for (int run = 0, step = 0; run < runs;) {
-        const int count = min(span_runs, runs - run),
-                  left = (run + count == runs ? last_steps : run_steps) - step;
+    for (int group = 0, step = 0; group < groups;) {
+        const int count = min(span_groups, groups - group),
+                  left = (group + count == groups ? last_steps : group_steps) - step;
         const Span span{weights,
                         stride,
-                        (run * run_steps + step) * 4 * F::PARTS,
-                        infos + run * int64_t(sizeof(RunInfo)),
+                        (group * group_steps + step) * 4 * F::PARTS,
+                        infos + group * int64_t(sizeof(GroupInfo)),
                         count,
-                        run_steps,
+                        group_steps,
                         min(left, span_steps),
-                        run == 0,
+                        group == 0,
                         step > 0,
                         left > span_steps};
-        const int steps = (count - 1) * run_steps + span.last_steps;
+        const int steps = (count - 1) * group_steps + span.last_steps;
         weights += (steps + (span.pauses ? 0 : count * F::TRAILER)) * 4 * NR;
         if (span.pauses) step += span_steps;
-        else run += count, step = 0;
+        else group += count, step = 0;
         // Several tiles share the fetching of the next span; a single one reads just ahead.
         Lookahead ahead{uintptr_t(tiles == 1 ? span.weights + STREAM_LEAD : weights), pace};
         for (int tile = 0, row = 0; tile < tiles; tile++) {
             const int tile_rows = height + (tile < taller);
-            if (run == runs) soon(row, tile_rows);
+            if (group == groups) soon(row, tile_rows);
             with_count<F::ROWS>(tile_rows, [&](auto n) LAMBDA {
                 multiply_tile<F, n.value, EXACT>(span, inputs + row * stride,
                                                  out + row * OUT_STRIDE, paused + row * 4 * NR,
                                                  ahead);
             });
-            if (run == runs) done(row, tile_rows);
+            if (group == groups) done(row, tile_rows);
             row += tile_rows;
         }
     }
@@ -144,8 +145,8 @@ INLINE void write_exact(const Buffer& out, int row, int first, int count, const 
         else store_exact_sum(reinterpret_cast<float*>(to) + i, load<vd>(sums + 2 * i));
 }
 
-// Bias and activation of one row of a strip, whose panels' sums are `gap` floats apart. SwiGLU's
-// gate and up panels alternate.
+// Bias and activation of one row of a strip, whose panels' sums are `gap` floats apart. A gated
+// matrix's gate and up panels alternate.
 INLINE void epilogue(const Op& op, float* x, const float* sums, int64_t gap, int first, int count) {
     const float* bias = op.bias ? op.bias + first : nullptr;
     const int outputs = op.matrix.outputs;
@@ -174,8 +175,9 @@ template <class F, bool EXACT> void linear_in(Pool* pool, const Op& op, int rows
     constexpr int64_t BLOCK_BYTES = 400 << 10, FEWEST_ROWS = 66, MOST_ROWS = 258;
     const Matrix& matrix = op.matrix;
     const Panels<F> panels(matrix);
-    // A task makes a strip of columns: whole runs, if they are to be scaled.
-    const int strip = op.out.format == I8 ? max(NR, op.out.run) : NR, halves = matrix.gated ? 2 : 1;
+    // A task makes a strip of columns: whole groups, if they are to be scaled.
+    const int strip = op.out.format == I8 ? max(NR, op.out.group_size) : NR,
+              halves = matrix.gated ? 2 : 1;
     const int strips = ceil_div(matrix.outputs, strip), threads = pool_threads(pool);
     const int64_t fitting = min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_BYTES / op.in.stride));
     const int blocks =

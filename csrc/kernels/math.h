@@ -57,13 +57,13 @@ template <int N> INLINE void butterflies(vf (&x)[N]) {
 }
 
 // The orthogonal transform of a block of N inputs, which is its own inverse: a vector for each...
-template <int N> INLINE void rotate_vectors(vf (&x)[N]) {
+template <int N> INLINE void hadamard_vectors(vf (&x)[N]) {
     butterflies(x);
     UNROLL for (int i = 0; i < N; i++) x[i] *= 1 / __builtin_sqrtf(N);
 }
 
 // ...or a lane for each.
-template <int VECTORS> INLINE void rotate_lanes(vf (&x)[VECTORS]) {
+template <int VECTORS> INLINE void hadamard_lanes(vf (&x)[VECTORS]) {
     UNROLL for (int i = 0; i < VECTORS; i++) {
         x[i] *= 1 / __builtin_sqrtf(VECTORS * W);
         UNROLL for (int half = 1; half < W; half *= 2) x[i] =
@@ -73,7 +73,7 @@ template <int VECTORS> INLINE void rotate_lanes(vf (&x)[VECTORS]) {
     butterflies(x);
 }
 
-// Calls body(Constant<N>, first) for the blocks of a padded run: long ones while they fit.
+// Calls body(Constant<N>, first) for the blocks of a padded group: long ones while they fit.
 template <class Body> INLINE void for_blocks(int padded, Body body) {
     constexpr int LONG = 64;
     int first = 0;

@@ -16,13 +16,14 @@ INLINE vf gather_stored(const char* from, int format, int64_t stride, int count)
     return load_stored(joined, format);
 }
 
-INLINE const char* stored_at(const Source& source, int64_t row, int64_t input) {
+INLINE const char* stored_at(const StoredMatrix& source, int64_t row, int64_t input) {
     return source.data +
            (row * source.row_stride + input * source.input_stride) * element_bytes(source.format);
 }
 
 // Reads `count` rows of a source into the panel's columns from `column` on.
-void read_columns(float* panel, int inputs, int column, const Source& source, int row, int count) {
+void read_columns(float* panel, int inputs, int column, const StoredMatrix& source, int row,
+                  int count) {
     const auto put = [&](int input, int first, vf x) LAMBDA {
         float* to = panel + int64_t(input) * NR + column + first;
         if (count - first >= W) store(to, x);
@@ -55,13 +56,13 @@ void read_columns(float* panel, int inputs, int column, const Source& source, in
 
 // Fills the panel from stacked parts. `scales` gets the stored scale of each int8 column.
 void read_panel(float* panel, float* scales, const Matrix& matrix, int64_t index,
-                const Source* parts, int count) {
+                const StoredMatrix* parts, int count) {
     if (matrix.gated) parts += index % 2, index /= 2, count = 1;
     const int64_t first = index * NR;
     if (first + NR > matrix.outputs) __builtin_memset(panel, 0, int64_t(matrix.inputs) * NR * 4);
     for (int column = 0; column < NR; column++) scales[column] = 1;
     int64_t start = 0;
-    for (const Source* part = parts; part < parts + count; start += part++->rows) {
+    for (const StoredMatrix* part = parts; part < parts + count; start += part++->rows) {
         const int64_t from = max(first, start), to = min(first + NR, start + part->rows);
         if (from >= to) continue;
         read_columns(panel, matrix.inputs, from - first, *part, from - start, to - from);
@@ -72,28 +73,28 @@ void read_panel(float* panel, float* scales, const Matrix& matrix, int64_t index
 }
 
 // Calls take(input, weights) for the W columns from `column` of a packed matrix. Unless told to
-// undo a rotation, it gives the rotated weights and their padding.
+// undo the Hadamard transform, it gives the transformed weights and their padding.
 template <class F, class Take>
 INLINE void unpack_columns(const Matrix& matrix, int64_t column, bool undo, Take take) {
     const Panels<F> panels(matrix);
     const char* start = matrix.data + column / NR * panels.bytes + column % NR * 4;
-    for (int run = 0; run < panels.runs.count; run++) {
-        const char* steps = start + run * panels.run_bytes;
-        const int length = matrix.rotated && !undo ? panels.runs.padded_length(run)
-                                                   : panels.runs.length(run),
-                  first_input = run * matrix.run;
-        const vf scales = F::TRAILER ? load(steps + panels.steps(run) * panels.STEP_BYTES) : vf{};
+    for (int group = 0; group < panels.groups.count; group++) {
+        const char* steps = start + group * panels.group_bytes;
+        const int length = matrix.hadamard && !undo ? panels.groups.padded_length(group)
+                                                    : panels.groups.length(group),
+                  first_input = group * matrix.group_size;
+        const vf scales = F::TRAILER ? load(steps + panels.steps(group) * panels.STEP_BYTES) : vf{};
         const auto get = [&](int step, int i) LAMBDA {
             if constexpr (F::TRAILER) return F::get(steps + step * panels.STEP_BYTES, i, scales);
             else return F::get(steps + step * panels.STEP_BYTES, i);
         };
-        if (F::READS == I8 && matrix.rotated && undo) {
-            for_blocks(panels.runs.padded_length(run), [&](auto n, int first) LAMBDA {
+        if (F::READS == I8 && matrix.hadamard && undo) {
+            for_blocks(panels.groups.padded_length(group), [&](auto n, int first) LAMBDA {
                 vf block[n.value];
                 for (int step = 0; step < n / F::INPUTS; step++)
                     UNROLL for (int i = 0; i < F::INPUTS; i++) block[step * F::INPUTS + i] =
                         get(first / F::INPUTS + step, i);
-                rotate_vectors(block);
+                hadamard_vectors(block);
                 for (int i = 0; i < min<int>(n, length - first); i++)
                     take(first_input + first + i, block[i]);
             });
@@ -114,23 +115,25 @@ INLINE void unpack(const Matrix& matrix, int64_t column, bool undo, Take take) {
     });
 }
 
-// One column of a matrix whose runs have no gaps, into x, which is padded.
+// One column of a matrix whose groups have no gaps, into x, which is padded.
 void read_column(float* x, const Matrix& matrix, int64_t column) {
     const vi lane = splat(int32_t(column % W));
     unpack(matrix, column / W * W, false,
            [&](int input, vf columns) LAMBDA { x[input] = pick(columns, columns, lane)[0]; });
-    for (int first = 0; matrix.rotated && first < matrix.inputs; first += matrix.run)
-        prepare_run(x + first, round_up(min(matrix.run, matrix.inputs - first), PAD), true);
+    for (int first = 0; matrix.hadamard && first < matrix.inputs; first += matrix.group_size)
+        prepare_group(x + first, round_up(min(matrix.group_size, matrix.inputs - first), PAD),
+                      true);
 }
 
-// One run of W columns, from a vector for each input.
-template <class F> INLINE void write_run(F, char* to, int steps, const vf* weights, const float*) {
+// One group of W columns, from a vector for each input.
+template <class F>
+INLINE void write_group(F, char* to, int steps, const vf* weights, const float*) {
     for (int step = 0; step < steps; step++)
         UNROLL for (int i = 0; i < F::INPUTS; i++) F::put(to + step * 4 * NR, i, *weights++);
 }
 
 // With `stored_scales` the weights are int8 levels already.
-INLINE void write_run(Int8, char* to, int steps, const vf* weights, const float* stored_scales) {
+INLINE void write_group(Int8, char* to, int steps, const vf* weights, const float* stored_scales) {
     vi most{};
     for (int i = 0; i < 4 * steps; i++) most = max(most, size_bits(weights[i]));
     const vf scale = stored_scales ? load(stored_scales) : vf(most) / 127.f;
@@ -144,9 +147,9 @@ INLINE void write_run(Int8, char* to, int steps, const vf* weights, const float*
     store(to + steps * 4 * NR, scale);
 }
 
-// Levels come from the run's range, pulled in a little; the scale and floor are then refitted
+// Levels come from the group's range, pulled in a little; the scale and floor are then refitted
 // to those levels by least squares.
-INLINE void write_run(Int4, char* to, int steps, const vf* weights, const float*) {
+INLINE void write_group(Int4, char* to, int steps, const vf* weights, const float*) {
     vf low = weights[0], high = low;
     for (int i = 1; i < 8 * steps; i++) low = min(low, weights[i]), high = larger(high, weights[i]);
     const vf inverse = 15.5f / larger(high - low, splat(1e-30f));
@@ -169,13 +172,13 @@ INLINE void write_run(Int4, char* to, int steps, const vf* weights, const float*
     BFloat16::put(scales, 1, low + (sum_w - BFloat16::get(scales, 0) * sum_q) / n);
 }
 
-// Copies W columns of a run out of the panel, padded with zeros.
-void read_run(vf* to, const float* panel, int length, bool rotated) {
+// Copies W columns of a group out of the panel, padded with zeros.
+void read_group(vf* to, const float* panel, int length, bool hadamard) {
     const int padded = round_up(length, PAD);
     for (int i = 0; i < padded; i++) to[i] = i < length ? load(panel + i * NR) : vf{};
-    if (!rotated) return;
+    if (!hadamard) return;
     for_blocks(padded, [&](auto n, int first) LAMBDA {
-        rotate_vectors(*reinterpret_cast<vf(*)[n.value]>(to + first));
+        hadamard_vectors(*reinterpret_cast<vf(*)[n.value]>(to + first));
     });
 }
 
@@ -188,19 +191,19 @@ int64_t matrix_bytes(const Matrix& matrix) {
     return bytes;
 }
 
-void pack(Pool* pool, const Matrix& target, const Source* parts, int count, const Matrix* packed,
-          const float* gain, const float* mean, float* mean_product) {
+void pack(Pool* pool, const Matrix& target, const StoredMatrix* parts, int count,
+          const Matrix* packed, const float* gain, const float* mean, float* mean_logits) {
     const int64_t inputs = target.inputs;
-    bool keep_levels = !packed && !target.rotated && target.format == I8, any_scales = false;
+    bool keep_levels = !packed && !target.hadamard && target.format == I8, any_scales = false;
     for (int i = 0; i < count; i++)
         keep_levels &= !!parts[i].scales, any_scales |= !!parts[i].scales;
     with_format(target.format, [&](auto f) {
         const Panels<decltype(f)> panels(target);
         parallel(
-            pool, panels.count, (inputs + 1) * NR * 4 + panels.runs.padded * sizeof(vf),
+            pool, panels.count, (inputs + 1) * NR * 4 + panels.groups.padded * sizeof(vf),
             [&](int64_t index, char* scratch) {
                 float *scales = reinterpret_cast<float*>(scratch), *panel = scales + NR;
-                vf* one_run = reinterpret_cast<vf*>(panel + inputs * NR);
+                vf* one_group = reinterpret_cast<vf*>(panel + inputs * NR);
                 if (!packed) read_panel(panel, scales, target, index, parts, count);
                 for (int column = 0; column < NR; column += W) {
                     float* weights = panel + column;
@@ -216,17 +219,18 @@ void pack(Pool* pool, const Matrix& target, const Source* parts, int count, cons
                         product = fma(load(weights + k * NR), splat(mean[k]), product);
                         store(weights + k * NR, load(weights + k * NR) * gain[k]);
                     }
-                    store(mean_product + index * NR + column, product);
+                    store(mean_logits + index * NR + column, product);
                 }
-                for (int run = 0; run < panels.runs.count; run++)
+                for (int group = 0; group < panels.groups.count; group++)
                     for (int column = 0; column < NR; column += W) {
-                        read_run(one_run, panel + int64_t(run) * target.run * NR + column,
-                                 panels.runs.length(run), target.rotated);
-                        write_run(f,
-                                  target.data + index * panels.bytes + run * panels.run_bytes +
-                                      4 * column,
-                                  panels.steps(run), one_run,
-                                  keep_levels ? scales + column : nullptr);
+                        read_group(one_group,
+                                   panel + int64_t(group) * target.group_size * NR + column,
+                                   panels.groups.length(group), target.hadamard);
+                        write_group(f,
+                                    target.data + index * panels.bytes +
+                                        group * panels.group_bytes + 4 * column,
+                                    panels.steps(group), one_group,
+                                    keep_levels ? scales + column : nullptr);
                     }
             });
     });

@@ -13,7 +13,7 @@ template <class Body> void for_rows(Pool* pool, int first, int end, int width, B
 
 // Embedding rows; zero for ids that another rank holds.
 void lookup(Pool* pool, const Op& op, const int32_t* ids, int rows) {
-    const Source& table = op.table;
+    const StoredMatrix& table = op.table;
     const int width = op.out.width, held = table.data ? table.rows : op.matrix.outputs;
     for_rows(pool, 0, rows, width, [&](int row, float*) {
         const int64_t id = int64_t(ids[row]) - op.first_id;
@@ -51,10 +51,11 @@ void add_norm(Pool* pool, const Op& op, int rows) {
     });
 }
 
-// Adds the ranks' partial sums, exact fp64 or plain fp32, which lie in shared memory.
+// The all-reduce: adds the ranks' partial sums, exact fp64 or plain fp32, which lie in shared
+// memory.
 bool reduce(Pool* pool, const Op& op, int rows) {
     const Peers& peers = op.peers;
-    const int width = round_up(op.in.width, PAD), terms = peers.meeting ? peers.size : 1;
+    const int width = round_up(op.in.width, PAD), terms = peers.barrier ? peers.size : 1;
     const auto sum_rows = [&](const Buffer& to, int first, int end) {
         for_rows(pool, first, end, width, [&](int row, float*) {
             const char* from = row_of<char>(op.in, row) - peers.rank * peers.slot_stride;
@@ -70,13 +71,13 @@ bool reduce(Pool* pool, const Op& op, int rows) {
                 for (int i = 0; i < width; i += W) store(x + i, total(vf{}, 4 * i));
         });
     };
-    if (peers.meeting && !meet(peers)) return false;
+    if (peers.barrier && !barrier_wait(peers)) return false;
     if (terms <= 2 || rows < 2 * terms) return sum_rows(op.out, 0, rows), true;
-    // With many rows it pays to meet twice, and sum each row on one rank only.
+    // With many rows it pays to have two barriers, and sum each row on one rank only.
     Buffer shared = op.out;
     shared.data = peers.sums;
     sum_rows(shared, rows * peers.rank / terms, rows * (peers.rank + 1) / terms);
-    if (!meet(peers)) return false;
+    if (!barrier_wait(peers)) return false;
     for_rows(pool, 0, rows, width, [&](int row, float*) {
         __builtin_memcpy(row_of(op.out, row), row_of(shared, row), 4 * width);
     });

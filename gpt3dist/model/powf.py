@@ -1,7 +1,7 @@
 """fp32 powers with the rounding of torch's CPU kernel, which RoPE frequencies are held to.
 
 torch computes whole blocks of a tensor with SLEEF's `powf` and the remainder with the C library's.
-The two differ in the last bit of about one power in a hundred.
+The two differ in the last bit of about one power in fifty.
 """
 
 import math

@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from gpt3dist.checkpoint.hf_rope import rope_context, rope_from_hf, rope_to_hf
 from gpt3dist.errors import CheckpointError
+from gpt3dist.model.powf import powf
 from gpt3dist.model.rope import RopeConfig, rope_table
 
 HEAD = 96
@@ -158,3 +159,15 @@ def test_interleaved_pairs_share_the_table_but_are_not_exported():
     assert np.array_equal(rope_table(rope, range(9)), rope_table(half_split, range(9)))
     with pytest.raises(CheckpointError, match="interleaved"):
         rope_to_hf(rope)
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
+    reason="the blocks in which torch computes powers follow the vector width",
+)
+@pytest.mark.parametrize("dims", [8, 64, 80, 128, 256])
+def test_powers_have_torchs_bits(dims):
+    thetas = [1e4, 1e5, 5e5, 1e6, *10 ** np.random.default_rng(dims).uniform(1, 8, 100)]
+    exponents = torch.arange(0, dims, 2).float() / dims
+    expected = torch.stack([float(theta) ** exponents for theta in thetas])
+    assert np.array_equal(powf(np.float32(thetas), exponents.numpy()), expected)

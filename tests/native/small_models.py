@@ -30,7 +30,7 @@ CONFIGS = {
         64, 48, 100, 4, 1, 24, rope=RopeConfig(dims=12, interleaved=True), qk_norm=True,
         sliding_windows=(21, 0), scale_by_inverse_layer=True, **LLAMA,
     ),
-    "wide": config(70, 1100, 40, 1, 1, 144, **LLAMA),  # several runs, each cut into spans
+    "wide": config(70, 1100, 40, 1, 1, 144, **LLAMA),  # several groups, each cut into spans
     "relu": config(70, 16, 33, 1, 1, 128, activation="squared_relu", qk_norm=True),
 }  # fmt: skip
 # Precision, and the error allowed relative to the logits' size: a few roundings of the format.

@@ -1,4 +1,4 @@
-"""Contexts of several stretches, whose results are joined within a task or across threads."""
+"""Contexts of several KV splits, whose results are joined within a task or across threads."""
 
 import dataclasses
 

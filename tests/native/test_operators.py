@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from native.small_models import (
 
 from gpt3dist.errors import EngineError
 from gpt3dist.model.layout import Shard
+from gpt3dist.ops.interface import KVShape, Norm, PlanLimits
+from gpt3dist.ops.native.backend import NativeBackend
 from gpt3dist.ops.native.library import instruction_sets
 from gpt3dist.ops.native.shared import SharedGroup
 from gpt3dist.ops.plan import Plan
@@ -177,3 +180,41 @@ def test_a_nan_weight_reaches_the_logits(isa, mode):
 def test_a_plan_out_of_bounds_is_refused(plan):
     with pytest.raises(EngineError, match="out of bounds"):
         native(CONFIGS["odd"], "fp32").run(plan)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("producer", ["embedding", "norm", "total", "linear"])
+def test_a_value_gives_each_of_several_readers_what_it_gives_a_lone_one(mode, producer):
+    ops, rng = NativeBackend(*MODES[mode][:2]), np.random.default_rng(0)
+
+    def random():
+        return Weight("float", rng.normal(size=(64, 64)).astype(np.float32))
+
+    table, first = ops.table(random(), head=False), ops.matrix([random()])
+    norm = Norm(ops.vector(np.ones(64)), None, 1e-5, True)
+    # The first two read one format, and the row-parallel one another.
+    matrices = [ops.matrix([random()], chunk=chunk) for chunk in (0, 0, 32)]
+    readers = [partial(ops.partial_linear, matrix=matrix) for matrix in matrices]
+    readers.append(lambda x: ops.add_norm(x, None, x, None)[1])
+
+    def read(readers):
+        results = []
+
+        def forward(batch):
+            x = ops.embedding(batch, table, 0)
+            if producer == "linear":
+                x = ops.linear(x, first, None, "gelu")
+            elif producer != "embedding":
+                x = ops.add_norm(x, None, None, norm)[producer == "total"]
+            for y in [reader(x) for reader in readers]:
+                ops.send(y, lambda rows: results.append(rows.copy()))
+
+        compiled = ops.compile(forward, ops.kv_memory(KVShape(1, 1, 16), 1), PlanLimits(5, 5, 5))
+        results.clear()  # of the head's calibration
+        compiled.run(Plan.build(TOKENS[:5], range(5), [0] * 5, [], [0]))
+        return results
+
+    alone = [read([reader])[0] for reader in readers]
+    assert all(rows.any() for rows in alone)
+    np.testing.assert_array_equal(read(readers), alone)
+    np.testing.assert_array_equal(read(readers[::-1]), alone[::-1])

@@ -186,7 +186,7 @@ def _readable(weight: Weight) -> Weight:
     return replace(
         weight,
         values=values if values.dtype in FORMATS else values.astype(np.float32),
-        scales=None if scales is None else np.ascontiguousarray(to_numpy(scales), np.float32),
+        scales=None if scales is None else to_numpy(scales).astype(np.float32, "C"),
     )
 
 

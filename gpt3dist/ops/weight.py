@@ -42,6 +42,12 @@ class Weight:
         scales, zeros = (x if x is None else x[rows, groups] for x in (self.scales, self.zeros))
         return replace(self, values=self.values[rows, columns], scales=scales, zeros=zeros)
 
+    def row_scales(self) -> Array:
+        """[outputs, 1], for kernels that keep the stored levels and know no other layout."""
+        if self.scales is None or self.group_size or self.zeros is not None:
+            raise ValueError("the int8 kernels need symmetric weights with one scale a row")
+        return self.scales
+
     def dequantize(self) -> Array:
         """The elements as floats: fp32, unless they are stored as floats. It reads them all."""
         whole = self[slice(None), slice(None)]

@@ -180,9 +180,8 @@ def _smoothing_gain(hidden: np.ndarray) -> np.ndarray:
 
 def _readable(weight: Weight) -> Weight:
     """As NumPy arrays in a form that the packing kernel reads: at most one scale a row."""
-    if weight.group_size or weight.zeros is not None:
-        raise ValueError("the native back end packs only symmetric weights with one scale a row")
-    values, scales = to_numpy(weight.values), weight.scales
+    values = to_numpy(weight.values)
+    scales = None if weight.format == "float" else weight.row_scales()
     return replace(
         weight,
         values=values if values.dtype in FORMATS else values.astype(np.float32),

@@ -46,4 +46,4 @@ class Int8Matrix(nn.Module):
         if weight.format == "float":
             return quantize_groups(values, self.group_size)
         values = _in_groups(values, self.group_size)
-        return values, to_torch(weight.scales).to(device).expand(values.shape[:2])
+        return values, to_torch(weight.row_scales()).to(device).expand(values.shape[:2])

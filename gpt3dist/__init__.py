@@ -7,6 +7,7 @@ from gpt3dist.importing import on_first_use
 
 if TYPE_CHECKING:
     from gpt3dist.checkpoint import convert
+    from gpt3dist.generation.constraints.catalogue import Catalogue
     from gpt3dist.generation.hypotheses import BeamHypotheses
     from gpt3dist.generation.records import Chunk, Completion, Score
     from gpt3dist.generator import Generator
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 # Loaded on first use: torch takes a second to import, and the native back end never needs it.
 _HOMES = {
     "BeamHypotheses": "generation.hypotheses",
+    "Catalogue": "generation.constraints.catalogue",
     "Chunk": "generation.records",
     "ColumnParallelLinear": "parallel.layers",
     "Completion": "generation.records",
@@ -39,6 +41,7 @@ _HOMES = {
 
 __all__ = [
     "BeamHypotheses",
+    "Catalogue",
     "CheckpointError",
     "Chunk",
     "ColumnParallelLinear",

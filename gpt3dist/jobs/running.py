@@ -103,7 +103,7 @@ def run_job(
         elif not generator:
             for index in range(1, dp if has_work else 1):  # all load side by side
                 process = ReplicaProcess(RemoteReplica.__module__, index, (engine, index, dp))
-                links.append(stack.enter_context(closing(process)).link)
+                links.append(stack.enter_context(closing(process)).link())
             generator = stack.enter_context(Generator(**share_of(engine, 0, dp)))
             files_version = generator.checkpoint.files.version
         for index, link in enumerate(links, 1):

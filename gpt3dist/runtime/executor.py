@@ -55,13 +55,12 @@ class InProcessExecutor(Executor):
         from gpt3dist.runtime.worker import Worker
 
         config = checkpoint.config
-        self.compare_checkpoints(asked, checkpoint)
         self.settings = settings = self._resolve_defaults(asked, config)
-        self.worker = worker = Worker(settings, config, self.info)
+        self.worker = worker = Worker(settings, self.info, self.failures)
         room = sizing.plan_capacity(settings, config, self.info)
-        self.capacity = self._agree_on_capacity(config, room)
+        self.capacity, rendezvous = self._agree(checkpoint, room)
         try:
-            worker.load(checkpoint, self.capacity, self._rendezvous(), self.failures)
+            worker.load(checkpoint, self.capacity, rendezvous)
             self._wait_until_ready()
         except BaseException:
             worker.close()
@@ -143,9 +142,6 @@ class InProcessExecutor(Executor):
 
     # What follows is overridden where there are other ranks.
 
-    def compare_checkpoints(self, settings: Settings, checkpoint: "Checkpoint") -> None:
-        """Other processes open the files themselves; make sure that all have the same model."""
-
     def root_cause(self, error: Exception) -> Exception:
         """What to raise for an error on this rank; see `FailureMonitor.root_cause`."""
         return error
@@ -161,12 +157,14 @@ class InProcessExecutor(Executor):
         """The value of each process that has an Executor. Forked workers have none."""
         return [value]
 
-    def _agree_on_capacity(self, config: "GPT3Config", room: Capacity) -> Capacity:
-        """The capacity that every rank will use, given what this host has room for."""
-        return room
+    def _agree(
+        self, checkpoint: "Checkpoint", room: Capacity
+    ) -> "tuple[Capacity, Rendezvous | None]":
+        """The capacity of every rank, given the `room` on this host, and how the ranks connect.
 
-    def _rendezvous(self) -> "Rendezvous | None":
-        return None
+        Other processes open the files themselves, so this also checks that they have one model.
+        """
+        return room, None
 
     def _wait_until_ready(self) -> None:
         """Block until every rank has loaded its shard."""

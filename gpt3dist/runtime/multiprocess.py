@@ -28,7 +28,6 @@ from gpt3dist.runtime.settings import RankInfo, Settings, timeout_seconds
 
 if TYPE_CHECKING:
     from gpt3dist.checkpoint import Checkpoint
-    from gpt3dist.model.config import GPT3Config
     from gpt3dist.runtime.process_groups import Rendezvous
 
 REPORT_BYTES = 1 << 16  # the longest message on the control socket
@@ -62,10 +61,6 @@ class MultiProcessExecutor(InProcessExecutor):
         self._listener = start_thread("ranks", self._listen)
         self._monitor = StopMonitor(timeout, self._processes, self._give_up)
 
-    def compare_checkpoints(self, settings: Settings, checkpoint: "Checkpoint") -> None:
-        """The supervisor compares, once it has opened the files."""
-        self._files_version = checkpoint.files.version
-
     def root_cause(self, error: Exception) -> Exception:
         if (cause := self.failures.root_cause(0, error)) is error:
             self._control.shutdown(socket.SHUT_RDWR)  # the supervisor then kills the workers
@@ -84,17 +79,14 @@ class MultiProcessExecutor(InProcessExecutor):
             os.close(descriptor)
         Path(self._store).unlink(missing_ok=True)
 
-    def _agree_on_capacity(self, config: "GPT3Config", room: Capacity) -> Capacity:
-        """Rank 0 decides, and has the supervisor fork the workers, which load their shards."""
-        orders = [dataclasses.asdict(self.settings), vars(room), self._files_version]
-        with contextlib.suppress(OSError):  # the listener reports a dead supervisor
-            self._control.send(json.dumps(orders).encode())
-        return room
-
-    def _rendezvous(self) -> "Rendezvous":
+    def _agree(self, checkpoint: "Checkpoint", room: Capacity) -> "tuple[Capacity, Rendezvous]":
+        """Rank 0 decides. The supervisor checks the files' version, and forks the workers."""
         from gpt3dist.runtime.process_groups import LocalFiles, local_rendezvous
 
-        return local_rendezvous(self.settings, 0, LocalFiles(*self._files))
+        orders = [dataclasses.asdict(self.settings), vars(room), checkpoint.files.version]
+        with contextlib.suppress(OSError):  # the listener reports a dead supervisor
+            self._control.send(json.dumps(orders).encode())
+        return room, local_rendezvous(self.settings, 0, LocalFiles(*self._files))
 
     def _wait_until_ready(self) -> None:
         self.failures.wait_for(lambda: not self._unready and len(self.pids) > 1)

@@ -72,21 +72,19 @@ class ReplicaProcess:
         self._socket, far = Pipe()
         with far:
             self._process = spawn(module, [far.fileno()], descriptor=far.fileno())
-        self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        at_end = partial(self._inbox.put, b"")
-        self._reader = start_thread("replica", _read, self._socket, self._inbox, at_end)
         named = {self._process.pid: f"replica {index}"}
         self._monitor = StopMonitor(timeout, lambda: named, self._give_up)
-        self.link = ReplicaLink(self._send, self._receive)
         self._send(pickle.dumps(arguments))  # they may hold paths and dtypes
 
+    def link(self) -> ReplicaLink:
+        return ReplicaLink(self._send, self._receive)
+
     def close(self) -> None:
+        """The socket is closed once the link is dropped, since a thread may still be reading."""
         self._monitor.close()
         self._process.kill()  # its workers go with it
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_SECONDS)
-            self._reader.join()
-            self._socket.close()
 
     def _give_up(self, error: EngineError) -> None:
         self._stopped = error
@@ -97,8 +95,8 @@ class ReplicaProcess:
             self._socket.send_bytes(data)
 
     def _receive(self) -> bytes:
-        if data := self._inbox.get():
-            return data
+        with contextlib.suppress(EOFError, OSError):
+            return self._socket.recv_bytes()
         status = self._process.wait()
         end = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         raise self._stopped or EngineError(f"replica {self._index} {end}")
@@ -108,14 +106,15 @@ def join_parent(descriptor: int) -> tuple[ReplicaLink, Any]:
     """In a ReplicaProcess: its link and its arguments. It exits as soon as the parent is gone."""
     socket = Connection(descriptor)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    start_thread("parent", _read, socket, inbox, partial(os._exit, 0))  # even while loading
+
+    def read() -> None:
+        """On a thread, so that the parent's sends never wait for the model to load."""
+        try:
+            while True:
+                inbox.put(socket.recv_bytes())
+        finally:
+            os._exit(0)
+
+    start_thread("parent", read)
     sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (the first replica gives the warnings)
     return ReplicaLink(socket.send_bytes, inbox.get), pickle.loads(inbox.get())
-
-
-def _read(socket: Connection, inbox: "queue.SimpleQueue[bytes]", at_end: Callable[[], Any]) -> None:
-    """Both ends read on a thread, so that neither blocks the other's sends."""
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            inbox.put(socket.recv_bytes())
-    at_end()

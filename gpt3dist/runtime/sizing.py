@@ -47,11 +47,8 @@ def plan_capacity(settings: Settings, config: GPT3Config, info: RankInfo) -> Cap
         free = torch.cuda.mem_get_info(device_of(settings, info.local_rank))[0]
         # The ranks on this rank's GPU. The first GPU has the most, and the largest shards.
         count = len(gpus(settings.device))
-        ranks, place, share = (
-            info.host_ranks[info.local_rank % count :: count],
-            "a GPU",
-            GPU_KV_SHARE,
-        )
+        ranks = info.host_ranks[info.local_rank % count :: count]
+        place, share = "a GPU", GPU_KV_SHARE
         free -= min(free // 2, len(ranks) * _GPU_WORKSPACE)
     sharing = [shard_of(settings, config, rank) for rank in ranks]
     weights = sum(weight_bytes(settings, shard) for shard in sharing)
@@ -74,6 +71,7 @@ def plan_capacity(settings: Settings, config: GPT3Config, info: RankInfo) -> Cap
             Argument("kv_memory"),
             f" is {size:,} bytes, less than one page of {PAGE_TOKENS} tokens ({page:,})",
         )
+    # Sequences and prompt tokens in a step. More would add latency but little throughput.
     batch, prefill = (256, 512) if settings.device == "cpu" else (1024, 4096)
     return Capacity(min(size // page, _MOST_PAGES), page, batch, prefill, settings.pp)
 

@@ -98,11 +98,11 @@ def _load(
     """In a forked process: load a shard, and report that the rank is ready."""
     if torch := imported_torch():
         torch.set_num_threads(settings.threads or 1)
-    worker = Worker(settings, checkpoint.config, RankInfo(tuple(range(settings.ranks)), rank))
-    worker.adopt_thread()
     failures = FailureMonitor()  # only NCCL reports to it; other ranks' failures end in a kill
     failures.on_error(partial(_fail, channel, rank))
-    worker.load(checkpoint, capacity, local_rendezvous(settings, rank, shared), failures)
+    worker = Worker(settings, RankInfo(tuple(range(settings.ranks)), rank), failures)
+    worker.adopt_thread()
+    worker.load(checkpoint, capacity, local_rendezvous(settings, rank, shared))
     _report(channel, ready=rank)
     return worker
 

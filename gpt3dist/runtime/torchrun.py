@@ -1,6 +1,7 @@
 """The Executor of ranks that a launcher started, on any number of hosts."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -14,7 +15,6 @@ import torch.distributed as dist
 
 from gpt3dist.checkpoint import Checkpoint
 from gpt3dist.generation.capacity import Capacity
-from gpt3dist.model.config import GPT3Config
 from gpt3dist.runtime.control_plane import ControlPlane, join_timeout, joining
 from gpt3dist.runtime.distributed import Channel
 from gpt3dist.runtime.executor import InProcessExecutor
@@ -45,71 +45,32 @@ class TorchrunExecutor(InProcessExecutor):
         self._replica = slice(first, first + ranks)  # of the world's ranks
         self._store = dist.PrefixStore(f"replica{first}", control.store)
         self._memory = memory_file()  # for the all-reduce, if this rank is its stage's first
-        self._offers: list[dict[str, Any]] = []  # what each rank of this replica said of itself
-
-    def compare_checkpoints(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        """Ranks that opened the very same files, as on shared storage, need no comparison.
-
-        Otherwise the first rank of each copy checksums all of it.
-        """
-        copies = self.control.all_gather([checkpoint.files.version, settings.tokenizer])
-        if all(copy == copies[0] for copy in copies):
-            return
-        content = None
-        if copies.index(copies[self.control.rank]) == self.control.rank:
-            abandoned = threading.Event()
-            try:
-                fingerprint = self.failures.run_until_failure(
-                    lambda: checkpoint.fingerprint(abandoned)
-                )
-            finally:
-                abandoned.set()
-            content = json.dumps([fingerprint, checkpoint.further_settings()], sort_keys=True)
-        contents = self.control.all_gather(content)
-        for rank, content in enumerate(contents):
-            if content not in (None, contents[0]):
-                raise ValueError(
-                    f"ranks 0 and {rank} differ in their model's weights, settings or tokenizer; "
-                    "give every host the same checkpoint"
-                )
 
     def _all_gather(self, value: Any) -> list[Any]:
         return self.control.all_gather(value)
 
-    def _agree_on_capacity(self, config: GPT3Config, room: Capacity) -> Capacity:
+    def _agree(self, checkpoint: Checkpoint, room: Capacity) -> tuple[Capacity, Rendezvous]:
         """No rank of any replica loads until all have measured their free memory."""
-        settings = self.settings
-        model = {name: getattr(settings, name) for name in _SAME} | {"model": repr(config)}
-        offers = self.control.all_gather(
-            {
-                "model": model | {"kind of device": settings.device.partition(":")[0]},
-                "capacity": vars(room),
-                "pid": os.getpid(),
-                "memory": f"/proc/{os.getpid()}/fd/{self._memory}",
-                "own_gpus": has_own_gpus(settings, len(self.info.host_ranks)),
-            }
-        )
-        for rank, offer in enumerate(offers):
-            for name, value in offer["model"].items():
-                if value != offers[0]["model"][name]:
-                    raise ValueError(
-                        f"ranks 0 and {rank} differ in their {name}; "
-                        "give every host the same checkpoint, arguments and installation"
-                    )
-        self._offers = offers[self._replica]
-        self.pids = [offer["pid"] for offer in self._offers]
-        return min((Capacity(**offer["capacity"]) for offer in offers), key=lambda c: c.pages)
-
-    def _rendezvous(self) -> Rendezvous:
-        first = self.info.rank - self.info.rank % self.settings.tp
-        stage = slice(first, first + self.settings.tp)
-        offers, one_host = (
-            self._offers[stage],
-            len(set(self.control.hosts[self._replica][stage])) == 1,
-        )
-        memory = offers[0]["memory"] if one_host else None
-        own_gpus = all(offer["own_gpus"] for offer in offers)
-        return Rendezvous(lambda: self._store, self.control.address, memory, own_gpus)
+        settings, control = self.settings, self.control
+        require_same_model(control, checkpoint, settings.tokenizer)
+        same = {name: getattr(settings, name) for name in _SAME}
+        same |= {"model": repr(checkpoint.config), "kind of device": settings.device.split(":")[0]}
+        memory = f"/proc/{os.getpid()}/fd/{self._memory}"
+        own_gpus = has_own_gpus(settings, len(self.info.host_ranks))
+        offer = same, vars(room), os.getpid(), memory, own_gpus
+        sames, rooms, pids, memories, owns = zip(*control.all_gather(offer), strict=True)
+        for (rank, theirs), name in itertools.product(enumerate(sames), same):
+            if theirs[name] != sames[0][name]:
+                raise ValueError(
+                    f"ranks 0 and {rank} differ in their {name}; "
+                    "give every host the same checkpoint, arguments and installation"
+                )
+        self.pids = list(pids[self._replica])
+        first = control.rank - control.rank % settings.tp
+        group = slice(first, first + settings.tp)  # this rank's tensor-parallel group
+        shared = memories[first] if len(set(control.hosts[group])) == 1 else None
+        rendezvous = Rendezvous(lambda: self._store, control.address, shared, all(owns[group]))
+        return Capacity(**min(rooms, key=lambda room: room["pages"])), rendezvous
 
     def _wait_until_ready(self) -> None:
         self.control.all_gather(None)
@@ -143,6 +104,33 @@ class TorchrunExecutor(InProcessExecutor):
         self.control.close()
         vars(self).pop("_plans", None)
         os.close(self._memory)
+
+
+def require_same_model(
+    control: ControlPlane, checkpoint: Checkpoint, tokenizer: str | None
+) -> None:
+    """Ranks that opened the very same files, as on shared storage, need no comparison.
+
+    Otherwise the first rank of each copy checksums all of it.
+    """
+    copies = control.all_gather([checkpoint.files.version, tokenizer])
+    if all(copy == copies[0] for copy in copies):
+        return
+    content = None
+    if copies.index(copies[control.rank]) == control.rank:
+        abandoned = threading.Event()
+        try:
+            digest = control.failures.run_until_failure(lambda: checkpoint.fingerprint(abandoned))
+        finally:
+            abandoned.set()
+        content = json.dumps([digest, checkpoint.further_settings()], sort_keys=True)
+    contents = control.all_gather(content)
+    for rank, content in enumerate(contents):
+        if content not in (None, contents[0]):
+            raise ValueError(
+                f"ranks 0 and {rank} differ in their model's weights, settings or tokenizer; "
+                "give every host the same checkpoint"
+            )
 
 
 def join_launch(

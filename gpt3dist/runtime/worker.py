@@ -10,12 +10,11 @@ import weakref
 from collections import UserDict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gpt3dist.checkpoint import Checkpoint
 from gpt3dist.generation.capacity import Capacity
-from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import Shard, StoredTensor, canonical_tensors
 from gpt3dist.model.transformer import Transformer
 from gpt3dist.ops.interface import Backend, PlanLimits
@@ -27,9 +26,6 @@ from gpt3dist.runtime.failures import FailureMonitor
 from gpt3dist.runtime.host import imported_torch, pinned, release_heap
 from gpt3dist.runtime.process_groups import ProcessGroups, Rendezvous, connect
 from gpt3dist.runtime.settings import RankInfo, Settings
-
-if TYPE_CHECKING:
-    from gpt3dist.checkpoint import Checkpoint
 
 
 class ModelRunner:
@@ -63,39 +59,36 @@ class ModelRunner:
 class Worker:
     """A rank, in whichever process runs it. `settings` has its `auto` values resolved."""
 
-    runner: ModelRunner
-
-    def __init__(self, settings: Settings, config: GPT3Config, info: RankInfo) -> None:
-        self.settings, self.info = settings, info
-        self.shard = placement.shard_of(settings, config, info.rank)
+    def __init__(self, settings: Settings, info: RankInfo, failures: FailureMonitor) -> None:
+        self.settings, self.info, self._failures = settings, info, failures
         self.device = placement.device_of(settings, info.local_rank)
         self.spin = placement.may_spin(settings, len(info.host_ranks))
         self._cpus = placement.cpus_of(settings, info)
         self._cleanup = contextlib.ExitStack()
-        with self._placed():
-            self.ops = placement.make_backend(settings, self.device, self.spin)
 
     def load(
-        self,
-        checkpoint: "Checkpoint",
-        capacity: Capacity,
-        rendezvous: Rendezvous | None,
-        failures: FailureMonitor,
+        self, checkpoint: Checkpoint, capacity: Capacity, rendezvous: Rendezvous | None
     ) -> None:
         """Connect to the other ranks and load the shard. All ranks call this at the same time."""
         settings, rank, groups = self.settings, self.info.rank, ProcessGroups()
-        with self._placed():
+        self.shard = placement.shard_of(settings, checkpoint.config, rank)
+        torch = imported_torch()
+        # The engine's thread could not write to tensors made in the caller's inference mode.
+        with pinned(self._cpus), torch.inference_mode(False) if torch else contextlib.nullcontext():
+            if self.device != "cpu":
+                torch.cuda.set_device(self.device)
+            ops = placement.make_backend(settings, self.device, self.spin)
             if rendezvous:
                 join = partial(connect, settings, rank, rendezvous, self.device, self.spin)
-                groups = failures.run_until_failure(join)
-                failures.on_error(groups.abort)
-        if groups.nccl:
-            from gpt3dist.runtime.distributed import NcclMonitor
+                groups = self._failures.run_until_failure(join)
+                self._failures.on_error(groups.abort)
+            if groups.nccl:
+                from gpt3dist.runtime.distributed import NcclMonitor
 
-            self._cleanup.callback(NcclMonitor(groups.nccl, failures).close)
-        stored = checkpoint.tensors_for(settings.dtype, settings.quantize)
-        with self._placed(), _loading_bar(stored, self.shard, shown=rank == 0) as tensors:
-            self.runner = ModelRunner(self.shard, tensors, self.ops, groups, capacity)
+                self._cleanup.callback(NcclMonitor(groups.nccl, self._failures).close)
+            stored = checkpoint.tensors_for(settings.dtype, settings.quantize)
+            with _loading_bar(stored, self.shard, shown=rank == 0) as tensors:
+                self.runner = ModelRunner(self.shard, tensors, ops, groups, capacity)
         checkpoint.files.check()
         release_heap()  # loading leaves about 12 MB of freed memory in every rank
 
@@ -119,25 +112,12 @@ class Worker:
 
     def close(self) -> None:
         """Free the weights, KV cache and CUDA graphs, and then NCCL, which waits for the graphs."""
-        vars(self).pop("ops", None)
         if hasattr(self, "runner"):
             model = weakref.ref(self.runner.model)
             del self.runner
             if model():  # held by a cycle, such as an error's traceback
                 gc.collect()
         self._cleanup.close()
-
-    @contextlib.contextmanager
-    def _placed(self) -> Iterator[None]:
-        """Lends the calling thread, which may be the user's, to this rank's CPUs and GPU."""
-        with contextlib.ExitStack() as stack:
-            if torch := imported_torch():
-                # Tensors made in inference mode could not be written by the engine's thread.
-                stack.enter_context(torch.inference_mode(False))
-                if self.device != "cpu":
-                    torch.cuda.set_device(self.device)
-            stack.enter_context(pinned(self._cpus))
-            yield
 
 
 @contextlib.contextmanager

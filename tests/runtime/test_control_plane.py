@@ -14,8 +14,7 @@ from gpt3dist import EngineError
 from gpt3dist.checkpoint import Checkpoint, open_checkpoint
 from gpt3dist.runtime import control_plane
 from gpt3dist.runtime.distributed import Channel
-from gpt3dist.runtime.settings import Settings
-from gpt3dist.runtime.torchrun import TorchrunExecutor
+from gpt3dist.runtime.torchrun import require_same_model
 
 
 def on_each(items, action):
@@ -28,21 +27,19 @@ def three_hosts(monkeypatch):
     def start(timeout=30):
         monkeypatch.setenv("GPT3DIST_TIMEOUT", str(timeout))
         store = dist.HashStore()
-        started = on_each(
-            range(3), lambda rank: TorchrunExecutor(control_plane.ControlPlane(store, rank, 3), 3)
-        )
-        executors.extend(future.result() for future in started)
-        return executors
+        started = on_each(range(3), lambda rank: control_plane.ControlPlane(store, rank, 3))
+        controls.extend(future.result() for future in started)
+        return controls
 
-    executors, names = [], itertools.count()
+    controls, names = [], itertools.count()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     monkeypatch.setattr(control_plane, "_host", lambda: f"host {next(names)}")
     yield start
-    for executor in executors:
-        executor.stop()
-    for executor in executors:
-        executor.close()
+    for control in controls:
+        control.shut_down()
+    for control in controls:
+        control.close()
 
 
 @pytest.mark.parametrize("third", ["shared", "copied", "one weight differs"])
@@ -59,9 +56,7 @@ def test_hosts_must_have_the_same_weights(three_hosts, tmp_path, monkeypatch, th
     checkpoints = [open_checkpoint(str(folder)) for folder in (first, first, other)]
     outcomes = on_each(
         three_hosts(),
-        lambda executor: executor.compare_checkpoints(
-            Settings(), checkpoints[executor.control.rank]
-        ),
+        lambda control: require_same_model(control, checkpoints[control.rank], None),
     )
     for outcome in outcomes:
         if third == "one weight differs":
@@ -76,11 +71,11 @@ def test_a_cut_between_two_hosts_that_both_reach_rank_0(three_hosts, monkeypatch
         if {channel.group.rank(), peer} != {1, 2}:
             send(channel, data, peer)
 
-    executors, send = three_hosts(timeout=1), Channel.send_bytes
+    controls, send = three_hosts(timeout=1), Channel.send_bytes
     monkeypatch.setattr(Channel, "send_bytes", lossy)
-    wait_until(lambda: all(executor.failures.error for executor in executors))
+    wait_until(lambda: all(control.failures.error for control in controls))
     with pytest.raises(EngineError, match=r"rank [12] has not answered for 1 s"):
-        raise executors[0].failures.error
+        raise controls[0].failures.error
 
 
 def test_a_rank_that_never_joins(monkeypatch):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from gpt3dist import checkpoint as checkpoints
 from gpt3dist.arguments import DTYPES, StrPath, dtype_name, one_of
-from gpt3dist.checkpoint.versions import Files
+from gpt3dist.checkpoint.files import Files
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.interface import Group, SingleRank

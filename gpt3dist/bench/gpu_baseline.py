@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from gpt3dist.bench.workloads import SAMPLE_TEMPERATURE, TOP_P, Workload
-from gpt3dist.checkpoint.shapes import PRESETS
+from gpt3dist.checkpoint.presets import PRESETS
 
 
 class Baseline:

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.megatron_settings import Args
@@ -48,6 +47,7 @@ def plain_norms(args: Args, folder: Path) -> tuple[str, ...]:
 
 
 def _pipeline_modules(folder: Path) -> list[str]:
+    """The pipeline engine saves each module in a file of its own. These are their numbers."""
     matches = (_LAYER_FILE.fullmatch(file.name) for file in folder.iterdir())
     return sorted({match[1] for match in matches if match}, key=int)
 
@@ -56,24 +56,20 @@ def read_deepspeed_rank(folder: Path, rank: int) -> dict[str, Stored]:
     """One tensor-parallel rank's state, under Megatron's legacy names."""
     modules = _pipeline_modules(folder)
     if not modules:  # trained without the pipeline engine
-        saved: dict[str, Any] = read_torch(rank_file(folder, rank))
-        return tensors_in(saved["module"] or {})
+        return tensors_in(read_torch(rank_file(folder, rank))["module"] or {})
     state: dict[str, Stored] = {}
     first_block = None
     for module in modules:
-        tensors = tensors_in(
-            read_torch(folder / f"layer_{module}-model_{rank:02d}-model_states.pt")
-        )
+        file = folder / f"layer_{module}-model_{rank:02d}-model_states.pt"
+        tensors = tensors_in(read_torch(file))
         if "word_embeddings.weight" in tensors and state:  # tied, it comes again as the head
             state[LEGACY_HEAD_COPY] = tensors["word_embeddings.weight"]
             continue
         if "word_embeddings.weight" in tensors:
             prefix = "embedding."
         elif "lm_head.weight" in tensors:
-            prefix, tensors = (
-                "",
-                {key.replace("lm_head", "output_layer"): tensors[key] for key in tensors},
-            )
+            prefix = ""
+            tensors = {k.replace("lm_head", "output_layer"): tensors[k] for k in tensors}
         elif "weight" in tensors:
             prefix = "encoder.final_layernorm."
         elif any("." in name and not name.startswith("final_") for name in tensors):

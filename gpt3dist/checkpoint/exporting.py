@@ -15,12 +15,12 @@ from gpt3dist.arguments import DTYPES, QUANTIZATIONS, StrPath, integer, one_of
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.files import write_json
 from gpt3dist.checkpoint.generation_settings import generation_config
-from gpt3dist.checkpoint.hf_export import to_hf
+from gpt3dist.checkpoint.hf import to_hf
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.locate import Revision
 from gpt3dist.checkpoint.megatron import to_megatron
 from gpt3dist.checkpoint.modelscope import to_modelscope
-from gpt3dist.checkpoint.naming import check_names, checked
+from gpt3dist.checkpoint.naming import check_names, checked, linear_weights
 from gpt3dist.checkpoint.opening import open_checkpoint
 from gpt3dist.checkpoint.quantized import dequantized, quantized
 from gpt3dist.checkpoint.record import Checkpoint
@@ -107,6 +107,7 @@ def _check_options(to: str, tp: int, dtype: str | None, quantize: str | None) ->
 def _target(
     checkpoint: Checkpoint, to: str, tp: int, dtype: str | None, quantize: str | None
 ) -> Target:
+    """The model in the format `to`, with its tensors cast or quantized. Nothing is written yet."""
     _check_options(to, tp, dtype, quantize)
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     specs = canonical_tensors(config)
@@ -120,7 +121,7 @@ def _target(
         dtype = "float32"
     recast = dtype not in (None, "auto")
     config = dataclasses.replace(config, dtype=dtype) if recast else config  # type: ignore[arg-type]
-    floats = np.dtype(config.dtype)
+    floats, to_quantize = np.dtype(config.dtype), linear_weights(config) if quantize else ()
     for name, spec in specs.items():
         tensor = tensors[name] if to == "hf" else dequantized(tensors[name], floats)
         if isinstance(tensor, Weight):
@@ -128,7 +129,7 @@ def _target(
         tensors[name] = tensor = checked(name, tensor, spec.shape, "the model")
         if tensor.dtype == np.int8:
             raise CheckpointError(f"{name} is int8 and has no scale; give it as a Weight")
-        if quantize and name.startswith("layers.") and len(spec.shape) == 2:
+        if name in to_quantize:
             tensors[name] = quantized(tensor)
         elif name in checkpoint.computed:
             tensors[name] = _cast(name, rounded(name, tensor, floats), floats)

@@ -1,20 +1,25 @@
-"""Reading Hugging Face folders."""
+"""Reading and writing Hugging Face folders. `families` has what differs between model types."""
 
 import dataclasses
+import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpt3dist.arguments import DTYPES
 from gpt3dist.checkpoint.families import Settings, config_from_hf, get_family
-from gpt3dist.checkpoint.files import inside, read_json
-from gpt3dist.checkpoint.generation_settings import generation_fields
+from gpt3dist.checkpoint.files import inside, read_json, write_json
+from gpt3dist.checkpoint.generation_settings import generation_fields, special_ids
 from gpt3dist.checkpoint.hub_files import INDEX, shards_by_tensor, weight_files
 from gpt3dist.checkpoint.lazy import Stored, equal
 from gpt3dist.checkpoint.naming import Naming
-from gpt3dist.checkpoint.quantized import check_scheme
+from gpt3dist.checkpoint.quantized import check_scheme, w8a8_scheme
 from gpt3dist.checkpoint.record import Checkpoint
-from gpt3dist.checkpoint.safetensors_file import read_safetensors
+from gpt3dist.checkpoint.safetensors_file import read_safetensors, write_safetensors
+from gpt3dist.checkpoint.target import Target, conformed, deinterleaved, nearest_families
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.ops.weight import Weight
@@ -23,6 +28,7 @@ _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _STALE_BUFFERS = re.compile(
     r"(.*\.)?(h\.\d+\.attn\.(masked_)?bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
 )
+SHARD_BYTES = 5_000_000_000
 
 
 def _read_config(settings: Settings) -> GPT3Config:
@@ -123,3 +129,54 @@ def _drop_tied_head(stored: dict[str, Stored], naming: Naming) -> bool:
         return False
     del stored[head]
     return True
+
+
+def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
+    if tp != 1:
+        raise ValueError(f"Hugging Face folders are not split over ranks; tp must be 1, not {tp}")
+    checkpoint, dtype = deinterleaved(checkpoint), checkpoint.config.dtype
+    settings = nearest_families(checkpoint)[0]
+    nearest = f"Hugging Face's nearest family, {settings['model_type']},"
+    checkpoint = conformed(checkpoint, config_from_hf(settings), nearest)
+    family = get_family(settings["model_type"])
+    stored = family.naming.pack(checkpoint.config, checkpoint.tensors)
+    settings |= {"architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}
+    entries, head = family.naming.entries(checkpoint.config), family.naming.modules["head"]
+    if any(tensor.dtype == np.int8 for tensor in stored.values()):
+        ignore = [
+            name.removesuffix(".weight")
+            for name, entry in entries.items()
+            if entry.linear and stored[name].dtype != np.int8
+        ]
+        ignore += [] if f"{head}.weight_scale" in stored else [head]
+        layer_class = "Conv1D" if family.naming.conv1d else "Linear"
+        settings["quantization_config"] = w8a8_scheme(layer_class, ignore)
+
+    def save(folder: Path) -> None:
+        write_json(folder / "config.json", settings | special_ids(checkpoint))
+        _write_shards(folder, stored)
+
+    # A module's state_dict lists a tied head, though its file does not.
+    words = stored[f"{family.naming.modules['word_embeddings']}.weight"]
+    return Target([stored | {f"{head}.weight": stored.get(f"{head}.weight", words)}], save)
+
+
+def _write_shards(folder: Path, stored: Mapping[str, Stored]) -> None:
+    shards: list[dict[str, Stored]] = []
+    total = room = 0
+    for name, tensor in stored.items():
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize
+        if size > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name], room, total = tensor, room - size, total + size
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", shards[0])
+        return
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(folder / file, shard)
+        places |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": total}, "weight_map": places}
+    write_json(folder / "model.safetensors.index.json", index)

@@ -95,6 +95,17 @@ def rope_from_hf(
     )
 
 
+def llama3_scaling(factor: float) -> dict[str, Any]:
+    """The RoPE scaling of LLaMA 3.1, of which checkpoints record at most the factor."""
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+
+
 def rope_context(rope: RopeConfig, max_positions: int) -> int:
     """The usable context of a model whose config.json says `max_position_embeddings`."""
     if rope.kind in ("linear", "dynamic", "yarn") and rope.original_positions:

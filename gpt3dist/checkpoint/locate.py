@@ -9,11 +9,11 @@ from gpt3dist.arguments import StrPath
 from gpt3dist.checkpoint import hub_files
 from gpt3dist.checkpoint.hub import Snapshot, cached_commit, open_snapshot
 from gpt3dist.checkpoint.hub_files import Needed
-from gpt3dist.checkpoint.shapes import PRESET_PREFIX, PRESETS
 from gpt3dist.errors import CheckpointError
 
 Revision = str | int | None
 
+PRESET_PREFIX = "random:"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _ITERATION = re.compile(r"[0-9]{1,18}")
 
@@ -49,6 +49,9 @@ def resolve_tokenizer(tokenizer: StrPath) -> str:
 
 
 def locate(model: StrPath, revision: Revision, *, weights: bool) -> Located:
+    """Like `resolve`. Without `weights`, it downloads only the settings and the tokenizer."""
+    from gpt3dist.checkpoint.presets import PRESETS
+
     if isinstance(revision, bool) or not isinstance(revision, Revision):
         raise TypeError(f"revision must be a string or an integer, not {revision!r}")
     if isinstance(model, str) and model.startswith(PRESET_PREFIX):
@@ -60,6 +63,8 @@ def locate(model: StrPath, revision: Revision, *, weights: bool) -> Located:
     if path := _local(model):
         return Located(path if revision is None else _local_iteration(path, str(revision)))
     name, label = os.fspath(model), "main" if revision is None else str(revision)
+    if name in PRESETS:
+        raise CheckpointError(f"{name} does not exist; the preset is {PRESET_PREFIX}{name}")
     if _ITERATION.fullmatch(label) and not cached_commit(name, label):  # a tag may be a number too
         snapshot = open_snapshot(name)
         if needed := hub_files.iteration_files(snapshot, int(label)):
@@ -86,8 +91,6 @@ def _local(given: StrPath) -> str | None:
         return os.path.abspath(path)
     if not isinstance(given, str) or not _HUB_NAME.fullmatch(name):
         raise CheckpointError(f"{name} does not exist")
-    if name in PRESETS:
-        raise CheckpointError(f"{name} does not exist; the preset is {PRESET_PREFIX}{name}")
     return None
 
 

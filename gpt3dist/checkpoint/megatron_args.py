@@ -2,9 +2,8 @@
 
 from typing import Any, Literal
 
-from gpt3dist.checkpoint.hf_rope import rope_from_hf
+from gpt3dist.checkpoint.hf_rope import llama3_scaling, rope_from_hf
 from gpt3dist.checkpoint.megatron_settings import Args, check_supported, refusal
-from gpt3dist.checkpoint.shapes import llama3_scaling
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.rope import RopeConfig
@@ -153,7 +152,7 @@ def args_from_config(config: GPT3Config) -> dict[str, Any]:
         "add_bias_linear": config.dense_bias or config.mlp_bias or config.activation == "gelu_tanh",
         "add_qkv_bias": config.qkv_bias,
         "untie_embeddings_and_output_weights": not config.tied_head,
-        "position_embedding_type": "rope" if config.rope else "learned_absolute",
+        "position_embedding_type": "learned_absolute" if config.learned_positions else "rope",
         "add_position_embedding": True,
         "use_rotary_position_embeddings": config.rope is not None,
         "fp16": config.dtype == "float16",

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from gpt3dist.checkpoint.files import note
 from gpt3dist.checkpoint.megatron_args import args_from_core
 from gpt3dist.checkpoint.megatron_settings import Args, refusal
-from gpt3dist.checkpoint.versions import note
 from gpt3dist.errors import CheckpointError
 
 RUN_CONFIG = "run_config.yaml"

@@ -9,10 +9,10 @@ from typing import Any
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.families import config_from_hf
 from gpt3dist.checkpoint.files import read_json
+from gpt3dist.checkpoint.hf_rope import llama3_scaling
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.naming import Naming
 from gpt3dist.checkpoint.record import Checkpoint
-from gpt3dist.checkpoint.shapes import llama3_scaling
 from gpt3dist.checkpoint.torch_file import read_torch, tensors_in
 from gpt3dist.errors import unsupported
 from gpt3dist.model.config import GPT3Config

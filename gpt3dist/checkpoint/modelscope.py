@@ -10,7 +10,7 @@ from gpt3dist.checkpoint.deepspeed import rank_file
 from gpt3dist.checkpoint.files import read_json, write_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
 from gpt3dist.checkpoint.lazy import Stored
-from gpt3dist.checkpoint.megatron_args import config_from_args, stored_dtype
+from gpt3dist.checkpoint.megatron_args import args_from_config, config_from_args, stored_dtype
 from gpt3dist.checkpoint.megatron_state import State, legacy_naming
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.target import Target, conformed
@@ -39,6 +39,11 @@ _DISTRIBUTED_DEFAULTS = {
     "hidden_dropout": 0.0,
     "attention_dropout": 0.0,
 }
+_EXPORTED = (  # keys of config.json that are Megatron's arguments too
+    *("hidden_size", "ffn_hidden_size", "num_attention_heads", "max_position_embeddings"),
+    *("layernorm_epsilon", "bias_gelu_fusion", "apply_query_key_layer_scaling", "fp16", "bf16"),
+    *("fp32_residual_connection", "hidden_dropout", "attention_dropout"),
+)
 _GENERATION_DEFAULTS = {"tokens_to_generate": 100, "top_p": 0.9}
 # The other keys of ModelScope's GPT3Config reach no arithmetic: its models never read hidden_act,
 # intermediate_size or type_vocab_size, and the rest choose kernels, precision and initialisation.
@@ -128,24 +133,14 @@ def to_modelscope(checkpoint: Checkpoint, tp: int) -> Target:
     greedy = options.get("temperature") == 0
     top_k = 1 if greedy else options.get("top_k", 0)
     ends, _ = checkpoint.ends_and_begin()
+    args = args_from_config(config)
     settings = {
         "model_type": "gpt3",
+        **{name: args[name] for name in _EXPORTED},
         "vocab_size": config.vocab_size,
         "unpadded_vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.ffn_hidden_size,
         "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_attention_heads,
-        "max_position_embeddings": config.max_positions,
-        "layernorm_epsilon": config.norm_epsilon,
-        "bias_gelu_fusion": config.activation == "gelu_tanh",
-        "apply_query_key_layer_scaling": config.query_key_layer_scaling,
-        "fp32_residual_connection": config.fp32_residual,
         "apply_residual_connection_post_layernorm": config.post_layernorm_residual,
-        "hidden_dropout": config.hidden_dropout,
-        "attention_dropout": config.attention_dropout,
-        "fp16": config.dtype == "float16",
-        "bf16": config.dtype == "bfloat16",
         "eod_id": ends[0] if ends else None,
         "tokens_to_generate": options.get("max_new_tokens", 100),
         "temperature": options.get("temperature") or 1.0,

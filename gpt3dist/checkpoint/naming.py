@@ -13,6 +13,7 @@ from gpt3dist.checkpoint.quantized import dequantized, pop_scales
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import TensorSpec, canonical_tensors
+from gpt3dist.model.spec import model_modules
 from gpt3dist.ops.weight import BFLOAT16, Weight
 
 # Rows of a fused QKV with n heads of size d in g groups:
@@ -32,6 +33,7 @@ class Entry:
     """One stored tensor: canonical `parts` joined on their first dimension."""
 
     parts: dict[str, TensorSpec]
+    linear: bool  # the matrix of a linear layer, other than the head
     transposed: bool
 
     @property
@@ -46,10 +48,6 @@ class Entry:
     def shape(self) -> tuple[int, ...]:
         shape = (sum(self.rows), *next(iter(self.parts.values())).shape[1:])
         return shape[::-1] if self.transposed else shape
-
-    @property
-    def is_layer_matrix(self) -> bool:
-        return len(self.axes) == 2 and next(iter(self.parts)).startswith("layers.")
 
     @property
     def split_dim(self) -> int | None:
@@ -69,7 +67,7 @@ class Naming:
     layer_modules: Mapping[str, str]
     qkv_order: QKVOrder = "stacked"
     ranks: int = 1  # each rank stacked its own rows, and the ranks' tensors were then joined
-    conv1d: bool = False  # the matrices of layers are [in, out]
+    conv1d: bool = False  # the matrices of linear layers are [in, out]
 
     def renamed(self, layer_modules: Mapping[str, str]) -> Self:
         return replace(self, layer_modules={**self.layer_modules, **layer_modules})
@@ -79,14 +77,15 @@ class Naming:
         if config.num_layers > MOST_LAYERS:  # a typo would fill memory with names
             raise CheckpointError(f"{config.num_layers} layers are more than {MOST_LAYERS}")
         entries: dict[str, Entry] = {}
+        linear = linear_weights(config)
         for name, spec in canonical_tensors(config).items():
             module, _, kind = name.rpartition(".")
-            if in_layer := module.startswith("layers."):
+            if module.startswith("layers."):
                 _, index, module = module.split(".", 2)
                 stem = self.layer_prefix.format(index) + self.layer_modules[module]
             else:
                 stem = self.modules[module]
-            entry = Entry({}, self.conv1d and in_layer and len(spec.axes) == 2)
+            entry = Entry({}, name in linear, self.conv1d and name in linear)
             key = stem + kind if stem.endswith("_") else f"{stem}.{kind}"
             entries.setdefault(key, entry).parts[name] = spec
         return entries
@@ -203,6 +202,12 @@ class Naming:
         return np.hstack([part.reshape(blocks, -1) for part in parts]).ravel()
 
 
+def linear_weights(config: GPT3Config) -> set[str]:
+    """The canonical matrices of the column- and row-parallel layers."""
+    modules = model_modules(config).values()
+    return {f"{part}.weight" for module in modules if module.linear for part in module.parts}
+
+
 def check_names(wanted: Collection[str], found: Collection[str], where: object) -> None:
     faults = []
     if missing := [name for name in wanted if name not in found]:
@@ -214,6 +219,7 @@ def check_names(wanted: Collection[str], found: Collection[str], where: object) 
 
 
 def checked(name: str, tensor: Stored, shape: tuple[int, ...], where: object) -> Stored:
+    """`tensor`, if it has this shape and a supported dtype. float64 is read as float32."""
     if tuple(tensor.shape) != shape:
         raise CheckpointError(
             f"{name} in {where} has shape {list(tensor.shape)}, "

@@ -13,9 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from gpt3dist.arguments import StrPath
-from gpt3dist.checkpoint.files import listed, read_json
+from gpt3dist.checkpoint.files import listed, one_version, read_json
 from gpt3dist.checkpoint.hub_files import ADAPTER_CONFIG
 from gpt3dist.checkpoint.locate import (
+    PRESET_PREFIX,
     Revision,
     locate,
     locate_adapter,
@@ -23,9 +24,8 @@ from gpt3dist.checkpoint.locate import (
     resolve_adapter,
     resolve_tokenizer,
 )
+from gpt3dist.checkpoint.presets import read_preset
 from gpt3dist.checkpoint.record import Checkpoint
-from gpt3dist.checkpoint.shapes import PRESET_PREFIX
-from gpt3dist.checkpoint.versions import one_version
 from gpt3dist.checkpoint.vocabulary import grown, ids_with_added_tokens, resized, without_zero_rows
 from gpt3dist.errors import CheckpointError
 from gpt3dist.ops.weight import Weight
@@ -134,8 +134,6 @@ def _is_library_fault(error: Exception) -> bool:
 
 def _read(location: str) -> Checkpoint:
     if location.startswith(PRESET_PREFIX):
-        from gpt3dist.checkpoint.presets import read_preset
-
         return read_preset(location.removeprefix(PRESET_PREFIX))
     folder = Path(location)
     format_name = _format_of(folder)

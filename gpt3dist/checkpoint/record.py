@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from gpt3dist.checkpoint.files import Files
 from gpt3dist.checkpoint.fingerprint import fingerprint, further_settings
 from gpt3dist.checkpoint.lazy import FLOAT32, Parameter, from_torch
 from gpt3dist.checkpoint.rounding import rounded
-from gpt3dist.checkpoint.versions import Files
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.ops.weight import Weight
 from gpt3dist.text import Tokenizer

@@ -4,13 +4,12 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gpt3dist.checkpoint.files import damaged, dense_strides, fill, mapped, require_bytes
+from gpt3dist.checkpoint.files import HeldFile, fill, hold, mapped
 from gpt3dist.checkpoint.lazy import Stored
-from gpt3dist.checkpoint.versions import HeldFile, hold
 from gpt3dist.errors import CheckpointError
 
 _DTYPES = {
@@ -27,45 +26,27 @@ _MOST_DIMENSIONS = 32
 
 
 def read_safetensors(path: Path) -> dict[str, Stored]:
+    """The file is 8 bytes of header length, a JSON header, and the tensors end to end."""
     file = hold(path)
-    require_bytes(file, 8)
-    try:
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if length > _LONGEST_HEADER:
-                raise ValueError("it has no safetensors header")
-            text = stream.read(min(length, file.size))
-        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+    file.require_bytes(8)
+    with file.parsing():
+        if (length := int.from_bytes(file.read(8), "little")) > _LONGEST_HEADER:
+            raise ValueError("it has no safetensors header")
+        header = json.loads(file.read(length, 8).decode(), object_pairs_hook=_without_repeats)
         if not isinstance(header, dict):
             raise ValueError("its header is not a JSON object")
         header.pop("__metadata__", None)
-        entries = sorted((_entry(file, *item) for item in header.items()), key=lambda e: e[:2])
-        end = 0
-        for entry in entries:  # the format allows neither overlaps nor holes
-            if entry.first != end:
-                raise ValueError(f"{entry.name} does not start where the tensor before it ends")
-            end = entry.last
-    except CheckpointError:
-        raise
-    except RecursionError:
-        raise damaged(file, "its header is nested too deeply") from None
-    except ValueError as error:
-        raise damaged(file, error) from error
-    require_bytes(file, 8 + length + end)
-    if extra := file.size - (8 + length + end):
-        raise damaged(file, f"{extra:,} bytes belong to no tensor")
-    return {
-        name: mapped(file, 8 + length + first, dtype, shape, dense_strides(shape))
-        for first, _, name, dtype, shape in entries
-    }
-
-
-class _Entry(NamedTuple):
-    first: int  # bytes from the end of the header
-    last: int
-    name: str
-    dtype: np.dtype
-    shape: list[int]
+        tensors: dict[str, Stored] = {}
+        start, end = 8 + length, 0
+        for first, last, name, dtype, shape in sorted(_entry(file, *i) for i in header.items()):
+            if first != end:  # the format allows neither overlaps nor holes
+                raise ValueError(f"{name} does not start where the tensor before it ends")
+            strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+            tensors[name], end = mapped(file, start + first, dtype, shape, strides), last
+        file.require_bytes(start + end)
+        if extra := file.size - (start + end):
+            raise ValueError(f"{extra:,} bytes belong to no tensor")
+    return tensors
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,7 +55,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _entry(file: HeldFile, name: str, entry: Any) -> _Entry:
+def _entry(file: HeldFile, name: str, entry: Any) -> tuple[int, int, str, np.dtype, list[int]]:
+    """A tensor's first and last byte, counted from the header's end, name, dtype and shape."""
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [first, last]}:
             sizes = [first, last, *shape]
@@ -88,7 +70,7 @@ def _entry(file: HeldFile, name: str, entry: Any) -> _Entry:
     too_large = math.prod(filter(None, shape)) >= 1 << 60  # even an empty tensor has strides
     if too_large or last - first != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the bytes of {name} do not match its shape")
-    return _Entry(first, last, name, dtype, shape)
+    return first, last, name, dtype, shape
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Stored]) -> None:

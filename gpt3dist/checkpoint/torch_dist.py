@@ -10,17 +10,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpt3dist.checkpoint import lazy
-from gpt3dist.checkpoint.files import damaged, inside, read_json, require_bytes
+from gpt3dist.checkpoint.files import HeldFile, hold, inside, read_json
 from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
 from gpt3dist.checkpoint.pickles import InertUnpickler, attributes, numpy_dtype
-from gpt3dist.checkpoint.torch_file import PICKLE_FAULTS, read_torch
-from gpt3dist.checkpoint.versions import HeldFile, hold
-from gpt3dist.errors import CheckpointError, unsupported
+from gpt3dist.checkpoint.torch_file import read_torch
+from gpt3dist.errors import unsupported
 
 _TRAINING_STATE = re.compile(
     r"(^|\.)(optimizer|opt_param_scheduler|rng_state|rerun_state_machine)\b|_extra_state"
@@ -36,41 +35,32 @@ Place = tuple[HeldFile, int, int]  # file, first byte, byte count
 Places = Mapping[tuple[str, Shape | None], Place]  # by key and chunk corner
 
 
-class DistributedState(NamedTuple):
-    saved: dict[str, Any]  # what was saved beside the tensors, such as `args`
-    model: dict[str, Stored]  # with layers unstacked
-    container: str
-
-
-def read_torch_dist(folder: Path) -> DistributedState:
+def read_torch_dist(folder: Path) -> tuple[dict[str, Any], dict[str, Stored], str]:
+    """What was saved beside the model, such as `args`; its tensors, unstacked; the container."""
     settings = read_json(folder / "metadata.json", optional=True)
     if (backend := settings.get("sharded_backend", "torch_dist")) != "torch_dist":
         raise unsupported("sharded_backend", backend)
     index = hold(folder / ".metadata")
     state: dict[str, Stored] = {}
-    try:
+    with index.parsing():
         entries, places = _read_index(index)
         for key, entry in entries.items():
             state |= _tensors(key, entry, places)
-    except CheckpointError:
-        raise
-    except PICKLE_FAULTS as error:
-        raise damaged(index, error) from error
+    # With `singleton_local_shards`, a gated MLP's matrix is saved as its halves, _w and _v.
     for gate in [name for name in state if name.endswith("_w") and name[:-1] + "v" in state]:
         state[gate[:-2]] = lazy.join([state.pop(gate), state.pop(gate[:-1] + "v")])
 
     if (_COMMON, None) in places:
-        return DistributedState(read_torch(*places[_COMMON, None])[0], state, "torch_dist")
+        return read_torch(*places[_COMMON, None])[0], state, "torch_dist"
     if (folder / "common.pt").exists():
-        return DistributedState(read_torch(folder / "common.pt"), state, "torch_dist")
+        return read_torch(folder / "common.pt"), state, "torch_dist"
     saved = {key: read_torch(*places[key, None]) for key in _PLAIN_ENTRIES if (key, None) in places}
-    return DistributedState(saved, state, "torch_dist" if settings else "torch_dcp")
+    return saved, state, "torch_dist" if settings else "torch_dcp"
 
 
 def _read_index(index: HeldFile) -> tuple[dict[str, Any], Places]:
     """The model's entries of `state_dict_metadata`, and where their chunks are."""
-    with index.open("rb") as stream:
-        metadata = attributes(InertUnpickler(stream.read()).load())
+    metadata = attributes(InertUnpickler(index.read(index.size)).load())
     entries = {
         key: entry.state
         for key, entry in metadata["state_dict_metadata"].items()
@@ -83,7 +73,7 @@ def _read_index(index: HeldFile) -> tuple[dict[str, Any], Places]:
         if key.state["fqn"] in wanted:
             file = file_at(at.state["relative_path"])
             start, length = _sizes((at.state["offset"], at.state["length"]))
-            require_bytes(file, start + length)
+            file.require_bytes(start + length)
             places[key.state["fqn"], key.state.get("offset")] = file, start, length
     return entries, places
 
@@ -95,6 +85,7 @@ def _sizes(values: Sequence[Any]) -> Shape:
 
 
 def _tensors(key: str, entry: Mapping[str, Any], places: Places) -> dict[str, Stored]:
+    """The tensor of one entry of the index, or one for each layer if it stacks them."""
     properties = entry["properties"].state
     dtype = numpy_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
     size = _sizes(entry["size"])
@@ -142,7 +133,8 @@ def _chunk_reader(place: Place, shape: Shape, dtype: np.dtype) -> Callable[[Inde
         saved = read_torch(*place)
         fits = isinstance(saved, Lazy) and saved.shape in (shape, (1, *shape))
         if not fits or saved.dtype != dtype:
-            raise damaged(place[0], f"the chunk at byte {place[1]} is not what .metadata lists")
+            with place[0].parsing():
+                raise ValueError(f"the chunk at byte {place[1]} is not what .metadata lists")
         return saved
 
     def read(index: Index) -> np.ndarray:

@@ -1,8 +1,11 @@
-"""Files of `torch.save`, with their tensors left on disk."""
+"""Files of `torch.save`, read without torch and with their tensors left on disk.
+
+Such a file is a pickle and the storages that its tensors are strided views of: as members of an
+uncompressed zip archive, or before torch 1.6 one after the other.
+"""
 
 import math
 import mmap
-import pickle
 import struct
 import zipfile
 import zlib
@@ -12,28 +15,14 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from gpt3dist.checkpoint.files import damaged, fill, mapped, require_bytes, spanned
+from gpt3dist.checkpoint.files import HeldFile, fill, hold, mapped, spanned
 from gpt3dist.checkpoint.lazy import Lazy, Stored
 from gpt3dist.checkpoint.pickles import InertUnpickler, TensorPlace, attributes, numpy_dtype
-from gpt3dist.checkpoint.versions import HeldFile, hold
-from gpt3dist.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # signature; lengths of the name and the extra field
 _DEEPEST = 32  # nested dicts around a tensor
 _MOST_ENTRIES = 1 << 20  # of a state dict
-PICKLE_FAULTS = (
-    pickle.UnpicklingError,
-    zipfile.BadZipFile,
-    struct.error,
-    EOFError,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    OverflowError,
-    RuntimeError,  # nesting that is too deep, or a zip version that zipfile lacks
-)
 
 Extents = dict[str, tuple[int, int]]  # first byte and byte count of each storage
 
@@ -43,9 +32,9 @@ def read_torch(path: Path | HeldFile, start: int = 0, length: int | None = None)
 
     `start` and `length` select a saved object inside a larger file.
     """
-    file = hold(path)
-    require_bytes(file, start + (length or 1))
-    try:
+    file = path if isinstance(path, HeldFile) else hold(path)
+    file.require_bytes(start + (length or 1))
+    with file.parsing():
         with file.descriptor() as descriptor:
             content, extents = _parse(descriptor, start, length)
 
@@ -58,10 +47,6 @@ def read_torch(path: Path | HeldFile, start: int = 0, length: int | None = None)
             return mapped(file, offset, dtype, place.shape, place.strides)
 
         return _replace(content, TensorPlace, tensor)
-    except CheckpointError:
-        raise
-    except PICKLE_FAULTS as error:
-        raise damaged(file, error) from error
 
 
 def tensors_in(tree: Any) -> dict[str, Stored]:

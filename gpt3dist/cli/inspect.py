@@ -47,5 +47,5 @@ def inspect(model: str, memory: int | None, as_json: bool, engine: dict[str, Any
     from gpt3dist.cli import survey
 
     path, checkpoint = describe(model, revision, tokenizer, lora)
-    found = survey.survey(dataclasses.replace(settings, model=path), checkpoint, memory)
+    found = survey.estimate_memory(dataclasses.replace(settings, model=path), checkpoint, memory)
     click.echo(json.dumps(found) if as_json else inert(survey.as_text(found)))

@@ -5,8 +5,6 @@ import itertools
 import math
 from typing import Any
 
-import torch
-
 from gpt3dist.checkpoint import Checkpoint
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import canonical_tensors
@@ -20,7 +18,10 @@ from gpt3dist.runtime.sizing import page_bytes, shards, size_text, weight_bytes
 _FLOAT = 4  # bytes
 
 
-def survey(settings: Settings, checkpoint: Checkpoint, memory: int | None) -> dict[str, Any]:
+def estimate_memory(
+    settings: Settings, checkpoint: Checkpoint, memory: int | None
+) -> dict[str, Any]:
+    """What `inspect --json` prints. `memory` is each rank's, or None for this host's."""
     config = checkpoint.config
     settings = _planned(settings, config)
     ranks = [
@@ -51,14 +52,17 @@ def survey(settings: Settings, checkpoint: Checkpoint, memory: int | None) -> di
 
 
 def _planned(settings: Settings, config: GPT3Config) -> Settings:
-    """A plan for GPUs can be made on a host that has none."""
+    """The settings with every `auto` resolved, even for GPUs on a host that has none.
+
+    There `auto` means Triton, as in the engine. Its fallback, torch, needs the same memory.
+    """
     if not settings.device.startswith("cuda") or settings.backend == "native":
         return resolve_defaults(settings, config, 1)
     backend = "triton" if settings.backend == "auto" else settings.backend
-    settled = resolve_defaults(
+    resolved = resolve_defaults(
         dataclasses.replace(settings, device="cpu", backend=backend), config, 1
     )
-    return dataclasses.replace(settled, device=settings.device)
+    return dataclasses.replace(resolved, device=settings.device)
 
 
 def _room(settings: Settings, ranks: list[dict[str, int]], memory: int | None) -> dict[str, Any]:
@@ -68,8 +72,10 @@ def _room(settings: Settings, ranks: list[dict[str, int]], memory: int | None) -
         memory, places, where = free_memory(), [ranks], "free on this host for all ranks"
     elif memory is None:
         if not (usable := gpus(settings.device)):
-            raise ValueError("this host has no GPU; give a card's size, such as --memory 80GiB")
-        memory, where = torch.cuda.get_device_properties(usable[0]).total_memory, "on each card"
+            raise ValueError("this host has no GPU; give a GPU's size, such as --memory 80GiB")
+        import torch
+
+        memory, where = torch.cuda.get_device_properties(usable[0]).total_memory, "on each GPU"
 
     def spare(place: list[dict[str, int]]) -> int:
         return memory - sum(rank["weight_bytes"] for rank in place)
@@ -81,7 +87,7 @@ def _room(settings: Settings, ranks: list[dict[str, int]], memory: int | None) -
 
 
 def _exchanged(settings: Settings, config: GPT3Config) -> dict[str, int]:
-    """Payloads. A sum follows the embedding, and the attention and MLP of each layer."""
+    """Payloads. An all-reduce follows the embedding, and the attention and MLP of each layer."""
     split, hidden = settings.tp > 1, config.hidden_size
     in_layers, each = 2 * config.num_layers, CAPABILITIES[settings.backend].partial_sum_bytes
     return {
@@ -124,7 +130,7 @@ def as_text(found: dict[str, Any]) -> str:
 
 def _exchanged_text(exchanged: dict[str, int]) -> str:
     kinds = {
-        "sum_bytes": f"in {exchanged['sums']} sums",
+        "sum_bytes": f"in {exchanged['sums']} all-reduces",
         "stage_bytes": "between stages",
         "logit_bytes": "of logits",
     }

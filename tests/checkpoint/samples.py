@@ -17,6 +17,18 @@ DATA = Path(__file__).parents[1] / "data"
 WRITTEN_BY_MEGATRON_CORE = ["gpt_torch", "gpt_torch_dist_mcore021", "llama_torch_dist"]
 VOCABULARY, HIDDEN, HEADS, HEAD_SIZE, FFN, LAYERS = 260, 32, 4, 8, 96, 4
 IDS = [0, *torch.randint(257, (18,), generator=torch.Generator().manual_seed(0)).tolist(), 256]
+META_NAMES = [
+    ("model.", ""),
+    ("embed_tokens", "tok_embeddings"),
+    ("lm_head", "output"),
+    ("input_layernorm", "attention_norm"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("self_attn.", "attention.w"),
+    ("mlp.gate", "feed_forward.w1"),
+    ("mlp.down", "feed_forward.w2"),
+    ("mlp.up", "feed_forward.w3"),
+    ("_proj", ""),
+]
 
 
 def tiny(kind, seed=0, **settings):

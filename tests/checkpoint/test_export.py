@@ -20,7 +20,7 @@ from checkpoint.samples import (
 from runtime.launching import output_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gpt3dist.checkpoint import Checkpoint, convert, export, hf_export, open_checkpoint, state_dict
+from gpt3dist.checkpoint import Checkpoint, convert, export, hf, open_checkpoint, state_dict
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.model.rope import RopeConfig
@@ -112,7 +112,7 @@ def test_the_family_that_fits_is_chosen(changes, tmp_path):
     ],
 )
 def test_round_trips_return_the_same_model(config, route, tmp_path, monkeypatch):
-    monkeypatch.setattr(hf_export, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(hf, "SHARD_BYTES", 50_000)
     options = {"generation": {"top_k": 5, "top_p": 0.5, "temperature": 0.7}, "eos_ids": (256, 3)}
     first = checkpoint = dataclasses.replace(in_memory(config), **options)
     for step, (to, tp) in enumerate(route):

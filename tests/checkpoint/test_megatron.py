@@ -29,6 +29,7 @@ from checkpoint.samples import (
     whole,
 )
 
+from gpt3dist import run_job
 from gpt3dist.checkpoint import convert, open_checkpoint
 from gpt3dist.checkpoint.megatron import describe_megatron
 from gpt3dist.checkpoint.megatron_settings import is_classified
@@ -516,3 +517,15 @@ def test_metadata_runs_nothing(tmp_path):
     with pytest.raises(CheckpointError, match=r"\.metadata is truncated or damaged"):
         open_checkpoint(folder)
     assert not marker.exists()
+
+
+def test_a_job_does_not_resume_under_another_reading_of_a_flag(exported, tmp_path):
+    """The run's args_override.json lies outside the iteration that the job names."""
+    step = with_args(exported, **INTERPOLATED, **TRAINED) / "release"
+    (rows := tmp_path / "in.jsonl").write_text('{"prompt": [1, 2, 3]}\n' * 2)
+    options = {"model": step, "max_new_tokens": 2, "device": "cpu"}
+    run_job(rows, out := tmp_path / "out.jsonl", **options)
+    out.write_text(out.read_text().splitlines(keepends=True)[0])
+    override(exported, **INTERPOLATED)
+    with pytest.raises(ValueError, match="different model"):
+        run_job(rows, out, **options)

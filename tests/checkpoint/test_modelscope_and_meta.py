@@ -10,6 +10,7 @@ from checkpoint.samples import (
     HEADS,
     HIDDEN,
     LAYERS,
+    META_NAMES,
     VOCABULARY,
     assert_same_logits,
     edit_json,
@@ -104,20 +105,6 @@ def test_modelscope_plain(tmp_path):
     torch.save(content, tmp_path / "pytorch_model.bin")
     (tmp_path / "config.json").write_text(json.dumps(SETTINGS))
     assert_same_logits(tmp_path, model)
-
-
-META_NAMES = [
-    ("model.", ""),
-    ("embed_tokens", "tok_embeddings"),
-    ("lm_head", "output"),
-    ("input_layernorm", "attention_norm"),
-    ("post_attention_layernorm", "ffn_norm"),
-    ("self_attn.", "attention.w"),
-    ("mlp.gate", "feed_forward.w1"),
-    ("mlp.down", "feed_forward.w2"),
-    ("mlp.up", "feed_forward.w3"),
-    ("_proj", ""),
-]
 
 
 @pytest.mark.parametrize("embedding_dim", [0, 1])

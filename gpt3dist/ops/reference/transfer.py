@@ -19,6 +19,8 @@ def to_torch(array: Array) -> Tensor:
         return array.detach()
     if array.dtype == BFLOAT16:
         return to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if not array.flags.aligned:  # as in old checkpoint files; torch's kernels assume alignment
+        array = array.copy(order="K")
     if not array.flags.writeable:  # torch has no read-only tensors, and would warn
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

@@ -214,7 +214,7 @@ class Scheduler:
         return step if step.rows else None
 
     def _add_prefill(self, step: SchedulerOutput, groups: list[SequenceGroup]) -> None:
-        """Steps serve in turn the oldest groups, and the calls that would have had the fewest rows."""
+        """Steps serve in turn the oldest groups, and the calls that take the fewest rows."""
         capacity, call_of, decode_rows = self.capacity, self._call_of, step.rows
         row_limit = decode_rows + self._max_prefill
         if shared := call_of[groups[0]].load < self._load:  # with another call

@@ -103,14 +103,16 @@ def test_two_large_calls_get_even_shares():
 
 def test_a_flood_of_new_calls_starves_no_large_or_preempted_one():
     engine = Engine(40)
-    old = [engine.call(length=length, tokens=100)[0] for length in (100, 500, 200, 300)]
+    sizes = (100, 60), (500, 100), (200, 140), (300, 80)
+    old = [engine.call(1, length, tokens)[0] for length, tokens in sizes]
 
     def flood():
         engine.call(tokens=12)
         return all(request.future.done() for request in old)
 
     engine.run_until(flood, 600)
-    assert engine.scheduler.preemptions and all(len(request.tokens) == 100 for request in old)
+    assert engine.scheduler.preemptions
+    assert [len(request.tokens) for request in old] == [tokens for _, tokens in sizes]
 
 
 @pytest.mark.parametrize("streaming", [False, True])

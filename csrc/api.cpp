@@ -89,6 +89,8 @@ bool valid_metadata(const SamplingMetadata& metadata, const Buffer& logits, int 
     const auto is_range = [&](const int32_t* r) {
         return within(r[0], int64_t(r[1]) + 1) && r[1] <= metadata.id_count;
     };
+    for (int i = 0; i < metadata.bias_count; i++)
+        if (!within(metadata.biases[i].id, logits.width)) return false;
     return all_within(metadata.ids, metadata.id_count, logits.width) &&
            std::all_of(metadata.records, metadata.records + metadata.count,
                        [&](const SamplingRecord& record) {

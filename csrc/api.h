@@ -113,11 +113,18 @@ struct SamplingRecord {
 };
 constexpr int32_t NOT_FINITE = -1, NONE_LEFT = -2;
 
+// An entry of a sparse [records, vocabulary] matrix that is added to the logits.
+struct LogitBias {
+    int32_t record, id;
+    float value;
+};
+
 struct SamplingMetadata {
     const SamplingRecord* records;
     const int32_t* ids;
     const uint32_t* masks;
-    int32_t count, id_count, mask_count;
+    int32_t count, id_count, mask_count, bias_count;
+    const LogitBias* biases;  // in order of record
 };
 
 struct Choice {

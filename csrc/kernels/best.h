@@ -10,7 +10,7 @@ bool offer_beam(TopK& top_k, const Buffer& logits, const SamplingRecord& record,
     const auto make = [&](int id, float score) {
         return Entry{score, beam * count + id, normalizer.logprob(x[id])};
     };
-    if (has_processors(record)) {
+    if (has_processors(record, metadata)) {
         apply_processors(scratch, x, count, record, metadata,
                          [&](auto y) LAMBDA { return normalizer.logprob(y); });
         top_k.scan(scratch, count, [&](vf y) LAMBDA { return y + base; }, make);

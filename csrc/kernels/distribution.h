@@ -40,9 +40,21 @@ struct Normalizer {
     template <class V> INLINE V logprob(V logit) const { return logit - top - log_sum; }
 };
 
-bool has_processors(const SamplingRecord& record) {
-    return record.mask >= 0 || record.seen[0] < record.seen[1] ||
-           record.banned[0] < record.banned[1] || record.allowed[0] < record.allowed[1];
+// The first of the biases whose record is `index` or a later one.
+int first_bias(const SamplingMetadata& metadata, int index) {
+    int low = 0, high = metadata.bias_count;
+    while (low < high) {
+        const int middle = low + (high - low) / 2;
+        metadata.biases[middle].record < index ? low = middle + 1 : high = middle;
+    }
+    return low;
+}
+
+bool has_processors(const SamplingRecord& record, const SamplingMetadata& metadata) {
+    const int index = &record - metadata.records;
+    return first_bias(metadata, index) < first_bias(metadata, index + 1) || record.mask >= 0 ||
+           record.seen[0] < record.seen[1] || record.banned[0] < record.banned[1] ||
+           record.allowed[0] < record.allowed[1];
 }
 
 // Writes value(logit) with the record's logits processors to `out`; excluded ids get minus
@@ -61,6 +73,9 @@ void apply_processors(float* out, const float* x, int count, const SamplingRecor
         if (out[id] > -INF)
             out[id] = min(y < 0 ? y * record.penalty : y / record.penalty, __FLT_MAX__);
     });
+    const int index = &record - metadata.records, end = first_bias(metadata, index + 1);
+    for (int i = first_bias(metadata, index); i < end; i++)
+        out[metadata.biases[i].id] += metadata.biases[i].value;
     for_ids(record.banned, [&](int id) { out[id] = -INF; });
     if (record.mask < 0) return;
     const uint32_t* mask = metadata.masks + record.mask * ceil_div(count, 32);

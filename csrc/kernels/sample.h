@@ -133,7 +133,7 @@ void sample(Pool* pool, const Buffer& logits, const SamplingMetadata& metadata, 
         out[i] = {0, normalizer.finite ? NONE_LEFT : NOT_FINITE, 0, 0};
         if (!normalizer.finite) return;
         float top = normalizer.top;
-        if (has_processors(record)) {
+        if (has_processors(record, metadata)) {
             apply_processors(processed, raw, count, record, metadata,
                              [](auto y) LAMBDA { return y; });
             x = processed, top = largest(processed, count);

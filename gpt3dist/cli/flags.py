@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -100,6 +101,8 @@ def _described(option: dataclasses.Field[Any]) -> dict[str, Any]:
         if option.default:
             help += "  [default: on]"
         return {"is_flag": True, "default": None, "help": help}
+    if kind.type in (dict, list):
+        return {"metavar": "JSON|FILE", "callback": _parsed_json, "help": help}
     if kind.repeated:
         help += " Repeat it for more."
     elif option.default:
@@ -119,6 +122,15 @@ def _described(option: dataclasses.Field[Any]) -> dict[str, Any]:
 
 def _schema(value: str | None) -> str | None:
     return value if value is None or value.lstrip().startswith("{") else _text_of(value)
+
+
+def _parsed_json(ctx: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+    if value is None:
+        return None
+    try:
+        return json.loads(value if value.lstrip().startswith(("{", "[")) else _text_of(value))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
 
 
 def _text_of(path: str) -> str:

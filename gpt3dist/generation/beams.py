@@ -63,9 +63,10 @@ class BeamGroup(SequenceGroup):
         self._output = Output(request)
         # Scores only fall, so in the last step of a wide search for few results, the leading beams
         # go first and usually rule out the trailing ones. That saves time only where rows cost
-        # time, and under a constraint the score does not rank alone.
+        # time, under a constraint the score does not rank alone, and a bias can raise it.
         leaders = max(_FEWEST_LEADERS, self.width // 4)
         pays = compute_bound and 4 * options.n <= leaders <= self.width // 2
+        pays = pays and not self.params.has_biases
         self._leaders = leaders if pays and not self.params.constraint else self.width
         self._beams: list[_Beam] = []  # siblings are adjacent, so attention reads their pages once
         self._trailing: list[_Beam] = []
@@ -110,18 +111,16 @@ class BeamGroup(SequenceGroup):
         metadata, params, beams = step.beams, self.params, self._beams
         if not self._rows:  # the overlapped rows are of no use, so it decodes in a later step
             return
-        processors: Iterable[bytes] = repeat(PACKED_NO_PROCESSORS)
         if params.has_processors:
-            processors = [
-                pack_processors(
-                    *params.processors(metadata, self.prompt, beam.tokens, beam.constraint)
-                )
-                for beam in beams
-            ]
-        scores = [beam.score for beam in beams]
-        metadata.records += zip(
-            repeat(0), self._rows, repeat(PACKED_NO_FILTERS), scores, processors
-        )
+            for row, beam in zip(self._rows, beams, strict=True):
+                processors = params.processors(metadata, self.prompt, beam.tokens, beam.constraint)
+                packed = pack_processors(*processors)
+                metadata.records.append((0, row, PACKED_NO_FILTERS, beam.score, packed))
+        else:
+            scores, neutral = [beam.score for beam in beams], repeat(PACKED_NO_PROCESSORS)
+            metadata.records += zip(
+                repeat(0), self._rows, repeat(PACKED_NO_FILTERS), scores, neutral
+            )
         self._search, self._results = step.add_beam_search(len(beams), self._candidates)
         if params.top_logprobs:
             step.top_logprobs.update(dict.fromkeys(self._rows, params.top_logprobs))

@@ -1,6 +1,7 @@
 """Generation options: one table that checks them and describes them to the command line."""
 
 import difflib
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -21,6 +22,7 @@ GRAMMAR_NEW_TOKENS = 4096
 Use = Literal["sampling", "beams", "both"]
 
 _TOKENS = several(integer(0), MAX_BANS)
+_ID = re.compile("[0-9]{1,10}")
 
 
 def _stop_string(name: str, value: Any) -> str:
@@ -50,6 +52,16 @@ def _choices(name: str, value: Any) -> tuple[str, ...]:
     return tuple(value)
 
 
+def _logit_bias(name: str, value: Any) -> dict[int, float]:
+    """JSON gives the ids as strings."""
+    require(isinstance(value, Mapping), TypeError, name, "a dict of token ids and numbers", value)
+    ids = [int(key) if isinstance(key, str) and _ID.fullmatch(key) else key for key in value]
+    biases = several(number(-100, 100), MAX_BANS).check(name, [*value.values()])
+    checked = dict(sorted(zip(_TOKENS.check(name, ids), biases, strict=True)))
+    require(len(checked) == len(value), ValueError, name, "a dict of distinct ids", value)
+    return checked
+
+
 def _early_stopping(name: str, value: Any) -> bool | str:
     known = isinstance(value, bool) or (isinstance(value, str) and value == "never")
     require(known, ValueError, name, 'False, True or "never"', value)
@@ -72,7 +84,9 @@ class Options:
     n: int = _option(1, integer(1, MAX_WIDTH), "both", "Results for each prompt.")
 
     temperature: float = _option(1.0, number(0, 1e6), "sampling", "0 is greedy.")
-    top_k: int = _option(0, integer(0), "sampling", "Keep the k likeliest tokens; 0 keeps all.")
+    top_k: int = _option(
+        0, integer(-1), "sampling", "Keep the k likeliest tokens; 0 or -1 keeps all."
+    )
     top_p: float = _option(
         1.0, number(0, 1, above=True), "sampling", "Keep the likeliest tokens up to this mass."
     )
@@ -107,6 +121,15 @@ class Options:
     stop_on_double_eol: bool = _option(False, FLAG, "both", "End at an empty line.")
     repetition_penalty: float = _option(
         1.0, number(1e-6, 1e6), "both", "Above 1, discourages tokens that have appeared."
+    )
+    presence_penalty: float = _option(
+        0.0, number(-2, 2), "both", "Taken from the logit of each token that has been generated."
+    )
+    frequency_penalty: float = _option(
+        0.0, number(-2, 2), "both", "Taken from a token's logit for each time it was generated."
+    )
+    logit_bias: Mapping[int, float] | None = _option(
+        None, Kind(dict, _logit_bias), "both", "Token ids, and what to add to their logits."
     )
     no_repeat_ngram_size: int = _option(0, integer(0), "both", "Never repeat this many tokens.")
     prevent_newline_after_colon: bool = _option(

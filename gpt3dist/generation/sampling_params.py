@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
 from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.bans import BadWords, PieceIndex
 from gpt3dist.generation.constraints import Constraint, compile_constraint
@@ -107,7 +109,7 @@ class SamplingParams:
             tokenizer = facts.need_tokenizer("prevent_newline_after_colon")
             colon, newline = tokenizer.encode_continuations([":", "\n"])
             self._colon, self._newline = colon[0] if colon else None, ints(newline[:1])
-        top_k = min(options.top_k, facts.vocab_size)
+        top_k = min(max(options.top_k, 0), facts.vocab_size)
         self._filters = options.temperature, top_k, options.top_p, options.min_p
         self._banned = ints(options.suppress_tokens)  # at every position
         if not self.constraint:  # which allows only real tokens
@@ -124,8 +126,14 @@ class SamplingParams:
             or options.no_repeat_ngram_size
             or (self._bad_words and self._bad_words.depends_on_history)
         )
+        bias = options.logit_bias or {}
+        facts.check_ids("logit_bias", tuple(bias))
+        self._logit_bias = np.array([*bias], np.int32), np.array([*bias.values()], np.float64)
+        self._penalizes = bool(options.presence_penalty or options.frequency_penalty)
+        self.has_biases = self._penalizes or bool(bias)
         self.has_processors = bool(
             self.constraint
+            or self.has_biases
             or self._reads_history
             or self._banned
             or options.begin_suppress_tokens
@@ -148,7 +156,7 @@ class SamplingParams:
         constraint: Constraint | None,
         also_banned: array | None = None,
     ) -> Processors:
-        """For the token after `generated`."""
+        """For the token after `generated`, whose record must be the next one in `metadata`."""
         if not self.has_processors:
             return NO_PROCESSORS
         options, banned, seen = self.options, self._banned + ints(also_banned or ()), (0, 0)
@@ -166,12 +174,26 @@ class SamplingParams:
                 banned += self._bad_words.after(history, generated)
             if options.repetition_penalty != 1:
                 seen = metadata.add_ids(history)
+        if self.has_biases:
+            metadata.add_biases(*self._biases(generated))
         mask, allowed = -1, (0, 0)
         if constraint and (ids := constraint.allowed()) is not None:
             allowed = metadata.add_ids(ids)
         elif constraint and (bits := constraint.mask()) is not None:
             mask = metadata.add_mask(bits)
         return options.repetition_penalty, mask, *seen, *metadata.add_ids(banned), *allowed
+
+    def _biases(self, generated: array) -> tuple[np.ndarray, np.ndarray]:
+        """Distinct ids, and what `logit_bias` and OpenAI's two penalties add to their logits."""
+        if not (self._penalizes and generated):
+            return self._logit_bias
+        ids, counts = np.unique(np.array(generated, np.int32), return_counts=True)
+        values = -self.options.frequency_penalty * counts - self.options.presence_penalty
+        if not self.options.logit_bias:
+            return ids, values
+        bias_ids, bias_values = self._logit_bias
+        ids, places = np.unique(np.concatenate((ids, bias_ids)), return_inverse=True)
+        return ids, np.bincount(places, np.concatenate((values, bias_values)))
 
     def _stop_strings(self) -> StopStrings | None:
         options = self.options

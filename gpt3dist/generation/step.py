@@ -11,6 +11,7 @@ import numpy as np
 from gpt3dist.generation.records import TopLogprobs
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import (
+    LOGIT_BIAS,
     NEUTRAL_RECORD,
     SAMPLING_RECORD,
     Logits,
@@ -68,6 +69,7 @@ class MetadataBuilder:
         self.records: list[tuple[int, int, bytes, float, bytes]] = []
         self._ids = ints()
         self._masks: list[np.ndarray] = []
+        self._biases = bytearray()
 
     def add_ids(self, ids: array | np.ndarray) -> tuple[int, int]:
         start = len(self._ids)
@@ -77,6 +79,12 @@ class MetadataBuilder:
     def add_mask(self, mask: np.ndarray) -> int:
         self._masks.append(mask)
         return len(self._masks) - 1
+
+    def add_biases(self, ids: np.ndarray, values: np.ndarray) -> None:
+        """For the record that is appended next. `ids` are distinct."""
+        biases = np.empty(len(ids), LOGIT_BIAS)
+        biases["record"], biases["id"], biases["value"] = len(self.records), ids, values
+        self._biases += biases.tobytes()
 
     def build(self) -> SamplingMetadata:
         keys: Iterable[int]
@@ -90,7 +98,11 @@ class MetadataBuilder:
         metadata = SamplingMetadata(
             np.frombuffer(records, SAMPLING_RECORD), np.frombuffer(self._ids, np.int32)
         )
-        return metadata._replace(masks=np.stack(self._masks)) if self._masks else metadata
+        if self._masks:
+            metadata = metadata._replace(masks=np.stack(self._masks))
+        if self._biases:
+            metadata = metadata._replace(biases=np.frombuffer(self._biases, LOGIT_BIAS))
+        return metadata
 
 
 class SchedulerOutput:

@@ -29,6 +29,8 @@ SAMPLING_RECORD = np.dtype(
     ]
 )
 NEUTRAL_RECORD = np.array((0, 0, 0, 0, 1, 0, 0, 1, -1, (0, 0), (0, 0), (0, 0)), SAMPLING_RECORD)
+# An entry of a sparse [records, vocabulary] matrix that is added after the repetition penalty.
+LOGIT_BIAS = np.dtype([("record", np.int32), ("id", np.int32), ("value", np.float32)])
 
 # Given in place of a token.
 NOT_FINITE = -1  # the row holds a NaN or an infinity
@@ -39,6 +41,7 @@ class SamplingMetadata(NamedTuple):
     records: NDArray[np.void]  # [n] SAMPLING_RECORD
     ids: NDArray[np.int32] = np.zeros(0, np.int32)
     masks: NDArray[np.int32] = np.zeros((0, 0), np.int32)  # [m, ceil(vocab / 32)], set = allowed
+    biases: NDArray[np.void] = np.zeros(0, LOGIT_BIAS)  # in order of record; no pair comes twice
 
 
 class Candidates(NamedTuple):
@@ -75,8 +78,8 @@ Samples = tuple[NDArray[np.int32], NDArray[np.float32]]  # tokens, and their log
 class Logits(Protocol):
     """[outputs, vocabulary] in fp32, valid until the next step runs. Ties go to the lowest index.
 
-    The logits processors (penalties, banned and allowed ids, mask) never change the stored logits.
-    Log-probabilities that are returned are those of the unprocessed distribution.
+    The logits processors (penalty, biases, banned and allowed ids, mask) never change the stored
+    logits. Log-probabilities that are returned are those of the unprocessed distribution.
     """
 
     def sample(self, metadata: SamplingMetadata) -> Samples:

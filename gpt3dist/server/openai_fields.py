@@ -21,13 +21,10 @@ _IGNORED = {
 # Not implemented, and so accepted only with the values that ask for nothing.
 _IDLE: dict[str, tuple[Any, ...]] = {
     "audio": (),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logit_bias": ({},),
     "modalities": (["text"],),
     "moderation": (),
-    "presence_penalty": (0,),
     "reasoning_effort": ("none",),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),

@@ -16,7 +16,12 @@ from gpt3dist import EngineError
     "options",
     [
         {"top_k": 0.01},
-        {"top_k": -1},
+        {"top_k": -2},
+        {"presence_penalty": 3},
+        {"logit_bias": {257: 1}},
+        {"logit_bias": {"a": 1}},
+        {"logit_bias": {1: 101}},
+        {"logit_bias": {1: 1, "1": 2}},
         {"temperature": math.nan},
         {"temperature": -1},
         {"temperature": "0"},

@@ -12,7 +12,13 @@ from gpt3dist.ops.native.selection import NativeLogits
 from gpt3dist.ops.native.tape import Slot
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.reference.selection import TorchLogits, noise
-from gpt3dist.ops.selection import NEUTRAL_RECORD, NONE_LEFT, NOT_FINITE, SamplingMetadata
+from gpt3dist.ops.selection import (
+    LOGIT_BIAS,
+    NEUTRAL_RECORD,
+    NONE_LEFT,
+    NOT_FINITE,
+    SamplingMetadata,
+)
 
 pytestmark = pytest.mark.parametrize("isa", instruction_sets())
 
@@ -45,7 +51,9 @@ def random_metadata(rng, count, rows, width):
     for field in ("seen", "banned", "allowed"):
         records[field] = np.sort(rng.integers(0, 40, (count, 2))) * (rng.random((count, 1)) < 0.3)
     masks = rng.integers(-(2**31), 2**31, (2, -(-width // 32)), np.int32)
-    return SamplingMetadata(records, rng.integers(0, width, 40, np.int32), masks)
+    biased = np.argwhere((rng.random((count, width)) < 0.1) & (rng.random((count, 1)) < 0.3))
+    biases = np.array([(*pair, rng.normal(0, 3)) for pair in biased], LOGIT_BIAS)
+    return SamplingMetadata(records, rng.integers(0, width, 40, np.int32), masks, biases)
 
 
 @pytest.mark.parametrize("width", [1, 5, 64, 1001])

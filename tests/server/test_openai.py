@@ -135,9 +135,8 @@ def test_structured_output(chat):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"presence_penalty": 0.5},
-        {"frequency_penalty": -1},
-        {"logit_bias": {"1": 5}},
+        {"presence_penalty": 2.5},
+        {"logit_bias": {"999": 5}},
         {"suffix": "x"},
         {"best_of": 3},
         {"tools": [{"type": "function"}]},

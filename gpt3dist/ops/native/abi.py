@@ -94,7 +94,11 @@ class Bounds(Structure):
 
 
 class SamplingMetadata(Structure):
-    _fields_ = _fields((c_char_p, "records ids masks"), (c_int32, "count id_count mask_count"))
+    _fields_ = _fields(
+        (c_char_p, "records ids masks"),
+        (c_int32, "count id_count mask_count bias_count"),
+        (c_char_p, "biases"),
+    )
 
 
 class Kernels(Structure):

@@ -40,10 +40,11 @@ class NativeLogits:
         return out
 
     def _metadata(self, metadata: SamplingMetadata) -> object:
-        records, ids, masks = metadata
+        records, ids, masks, biases = metadata
         usable_masks = len(masks) if masks.shape[1] == -(-self.slot.width // 32) else 0
         data = records.tobytes(), _ints(ids), _ints(masks)
-        return byref(abi.SamplingMetadata(*data, len(records), len(ids), usable_masks))
+        counts = len(records), len(ids), usable_masks, len(biases)
+        return byref(abi.SamplingMetadata(*data, *counts, biases.tobytes()))
 
 
 def _ints(values: NDArray[np.integer]) -> bytes:

@@ -1,4 +1,4 @@
-"""Logits processors for all rows at once: repetition penalty, allowed and banned ids, and masks."""
+"""Logits processors for all rows at once: penalties, biases, allowed and banned ids, and masks."""
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ _RANGES = ("seen", "banned", "allowed")
 
 
 def has_processors(metadata: SamplingMetadata) -> bool:
+    if len(metadata.biases):
+        return True
     records = metadata.records
     ranges = (records[field] for field in _RANGES)
     return bool((records["mask"] >= 0).any()) or any((r[:, 1] > r[:, 0]).any() for r in ranges)
@@ -33,6 +35,11 @@ def apply_processors(values: Tensor, metadata: SamplingMetadata) -> Tensor:
     if len(seen_ids):  # a repeated id is given the same value twice
         x = values[seen_rows, seen_ids]
         values[seen_rows, seen_ids] = torch.where(x < 0, x * penalty, x / penalty)
+    if len(biases := metadata.biases):
+        rows, ids, amounts = upload(
+            (biases["record"], biases["id"], biases["value"]), values.device
+        )
+        values[rows, ids] += amounts
     if len(allowed_ids):
         kept = values[allowed_rows, allowed_ids]
         values.index_fill_(0, limited.long(), -torch.inf)

@@ -33,8 +33,8 @@ class TorchLogits:
 
     def sample(self, metadata: SamplingMetadata) -> Samples:
         records, most = metadata.records, max(1, _SAMPLED_LOGITS // self.values.shape[1])
-        parts = np.split(records, range(most, len(records), most))
-        sampled = torch.cat([self._sample(metadata._replace(records=part)) for part in parts])
+        starts = range(0, max(len(records), 1), most)
+        sampled = torch.cat([self._sample(_part(metadata, i, i + most)) for i in starts])
         tokens = sampled.int().cpu().numpy()
         logprobs = self.logprobs(records["row"], tokens.clip(0))
         tokens[np.isnan(logprobs)] = NOT_FINITE
@@ -88,6 +88,13 @@ class TorchLogits:
         greedy = not metadata.records["temperature"].any()
         tokens = logits.argmax(1) if greedy else _gumbel_max(logits, metadata.records)
         return tokens.masked_fill_(logits.amax(1) == -torch.inf, NONE_LEFT)
+
+
+def _part(metadata: SamplingMetadata, start: int, end: int) -> SamplingMetadata:
+    owners = metadata.biases["record"]
+    biases = metadata.biases[(start <= owners) & (owners < end)]
+    biases["record"] -= start
+    return metadata._replace(records=metadata.records[start:end], biases=biases)
 
 
 def _gumbel_max(logits: Tensor, records: NDArray[np.void]) -> Tensor:

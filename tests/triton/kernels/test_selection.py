@@ -7,6 +7,7 @@ from generation.support import survivor_words
 
 from gpt3dist.ops.reference import selection as twin
 from gpt3dist.ops.selection import (
+    LOGIT_BIAS,
     NEUTRAL_RECORD,
     NONE_LEFT,
     NOT_FINITE,
@@ -48,7 +49,8 @@ def make_metadata(rng, count, rows, vocabulary, processed, **choices):
         starts = rng.integers(0, 200, count)
         records[field] = np.stack([starts, starts + rng.choice([0, 0, 90], count)], 1)
     masks = rng.integers(-(2**31), 2**31, (2, -(-vocabulary // 32)), np.int32)
-    return SamplingMetadata(records, rng.integers(0, vocabulary, 300, np.int32), masks)
+    biases = np.array([(n, 7 * n % vocabulary, 4 - n % 7) for n in range(0, count, 2)], LOGIT_BIAS)
+    return SamplingMetadata(records, rng.integers(0, vocabulary, 300, np.int32), masks, biases)
 
 
 def assert_same(actual, expected):

@@ -52,6 +52,10 @@ class EngineError(RuntimeError):
     """The engine cannot finish the work: a dead rank, a closed Generator, a NaN in the logits."""
 
 
+class ContextLengthError(ValueError):
+    """A prompt does not fit the model's context."""
+
+
 class NoRoomError(ArgumentError):
     """A request could never fit the KV memory. `needed` and `room` count tokens."""
 

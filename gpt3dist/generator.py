@@ -9,17 +9,27 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gpt3dist import checkpoint as checkpoints
 from gpt3dist.arguments import StrPath, dtype_name, integer
-from gpt3dist.errors import Argument, ArgumentError, EngineError, NoRoomError, add_context
+from gpt3dist.errors import (
+    Argument,
+    ArgumentError,
+    ArgumentTypeError,
+    EngineError,
+    NoRoomError,
+    add_context,
+)
 from gpt3dist.generation import streams
 from gpt3dist.generation.capacity import Capacity
+from gpt3dist.generation.chat import template_variables
 from gpt3dist.generation.loop import Stats
 from gpt3dist.generation.options import (
     DEFAULT_NEW_TOKENS,
+    PROMPT_OPTIONS,
+    Options,
     check_options,
     check_scoring,
     make_options,
 )
-from gpt3dist.generation.prompts import Prompt, as_prompt, as_prompts, encode_prompt
+from gpt3dist.generation.prompts import EncodedChat, Prompt, as_prompt, as_prompts, encode_prompt
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generation.request import Request
 from gpt3dist.generation.sampling_params import SamplingParams
@@ -170,12 +180,18 @@ class Generator:
             request.on_chunk = partial(on_chunk, request.index) if on_chunk else None
         return self._start(requests)
 
-    def encode(
-        self, prompt: Prompt, *, chat: bool = False, allow_special_tokens: bool = False
-    ) -> list[int]:
+    def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The token ids that the model would be given to continue."""
-        how = {"chat": chat, "allow_special_tokens": allow_special_tokens}
-        return encode_prompt(as_prompt(prompt), self._engine.facts, room=0, **how).tolist()
+        checked = check_options(options)
+        for name in checked.keys() - PROMPT_OPTIONS:
+            raise ArgumentTypeError(Argument(name), " does not apply to encode")
+        facts = self._engine.facts
+        tokens, start = encode_prompt(as_prompt(prompt), facts, Options(**checked), room=0)
+        if start is None:
+            return tokens.tolist()
+        chat = EncodedChat(tokens)
+        chat.reply_start = start
+        return chat
 
     def most_new_tokens(self, **options: Any) -> int:
         """The limit on a continuation under these options, apart from the context."""
@@ -249,19 +265,18 @@ class Generator:
         params = SamplingParams(make_options(given, {} if scoring else facts.defaults), facts)
         options, requests = params.options, []
         by_default = given.get("max_new_tokens") is None
-        open_ended = by_default and params.constraint is not None and options.choices is None
+        has_grammar = params.has_tools or (params.constraint and options.choices is None)
+        if params.has_tools and not (prompts or scoring):  # a check of the options alone
+            template_variables(options, facts.need_tokenizer("tools").chat_template)
+            params.for_reply("start")
         for index, prompt in enumerate(prompts):
             try:
-                tokens = encode_prompt(
-                    prompt,
-                    facts,
-                    room=not scoring,
-                    chat=options.chat,
-                    allow_special_tokens=options.allow_special_tokens,
-                    scoring=scoring,
+                tokens, start = encode_prompt(
+                    prompt, facts, options, room=not scoring, scoring=scoring
                 )
-                requests.append(Request(tokens, params, index, scoring))
-                _fit(requests[-1], self.capacity, open_ended)
+                own = params.for_reply(start) if start and not scoring else params
+                requests.append(Request(tokens, own, index, scoring))
+                _fit(requests[-1], self.capacity, open_ended=by_default and bool(has_grammar))
             except (TypeError, ValueError) as error:
                 if len(prompts) > 1:
                     add_context(error, f"prompt {index}: ")

@@ -9,11 +9,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from gpt3dist.cli.reporting import inert
+from gpt3dist.cli.reporting import inert, note
 from gpt3dist.errors import add_context
 from gpt3dist.generation.records import Chunk, Completion, Score
 from gpt3dist.generator import Generator
-from gpt3dist.jobs.encoding import to_json
 
 _AHEAD = 512  # prompts started and not yet printed: two of the engine's batches
 
@@ -117,13 +116,20 @@ class Printer:
             self._tokens += len(result.tokens)
             if isinstance(result, Completion):
                 result.index = self.prompts
+                if not self._json and result.reasoning:
+                    note(inert(f"reasoning: {result.reasoning}"))
             if self._json:
+                from gpt3dist.jobs.encoding import to_json  # jobs/ takes long to import
+
                 self._write(to_json(result) + "\n")
             elif isinstance(result, Score):
                 self._write(f"{_summary(result)}\t{started.prompt}\n")
             elif not self._streams:
                 score = "" if result.score is None else f"[{result.score:.4f}] "
                 self._write(f"{score}{lead}{result.text}\n")
+            if isinstance(result, Completion) and not self._json:
+                for call in result.tool_calls or ():
+                    self._write("{name}({arguments})\n".format_map(call["function"]))
         self.prompts += 1
 
     def _write(self, text: str) -> None:

@@ -3,12 +3,23 @@
 import difflib
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from gpt3dist.arguments import FLAG, Kind, instance, integer, number, require, several, shown
+from gpt3dist.arguments import (
+    FLAG,
+    Kind,
+    instance,
+    integer,
+    number,
+    one_of,
+    require,
+    several,
+    shown,
+)
 from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError, add_context
+from gpt3dist.generation.tools import check_tool_choice, check_tools, plain_json
 from gpt3dist.text.tokenizer import utf8
 
 MAX_WIDTH = 1024  # beams or samples of one prompt
@@ -60,6 +71,16 @@ def _logit_bias(name: str, value: Any) -> dict[int, float]:
     checked = dict(sorted(zip(_TOKENS.check(name, ids), biases, strict=True)))
     require(len(checked) == len(value), ValueError, name, "a dict of distinct ids", value)
     return checked
+
+
+def _variables(name: str, value: Any) -> dict[str, Any]:
+    require(isinstance(value, Mapping), TypeError, name, "a dict", value)
+    return plain_json(name, dict(value))
+
+
+def _effort(name: str, value: Any) -> str:
+    one_of(name, value, ("none", "minimal", "low", "medium", "high", "xhigh", "max"))
+    return value
 
 
 def _early_stopping(name: str, value: Any) -> bool | str:
@@ -154,6 +175,22 @@ class Options:
         None, instance(str, "a dict or JSON text", Mapping), "both", "Follow this JSON schema."
     )
     chat: bool = _option(False, FLAG, "both", "Apply the model's chat template.")
+    tools: Sequence[Any] | None = _option(
+        None, Kind(list, check_tools), "both", "Functions that the model may call, as for OpenAI."
+    )
+    tool_choice: str | Mapping[str, Any] = _option(
+        "auto", Kind(str, check_tool_choice), "both", "auto, none, required or a function's name."
+    )
+    parallel_tool_calls: bool = _option(True, FLAG, "both", "Allow several calls in one reply.")
+    chat_template_kwargs: Mapping[str, Any] | None = _option(
+        None, Kind(dict, _variables), "both", "Variables for the chat template."
+    )
+    reasoning_effort: str | None = _option(
+        None, Kind(str, _effort), "both", "none, or a level such as low or high."
+    )
+    continue_final_message: bool = _option(
+        False, FLAG, "both", "Continue the last message instead of replying to it."
+    )
     allow_special_tokens: bool = _option(
         False, FLAG, "both", "Read special tokens' names in chat messages as those tokens."
     )
@@ -169,7 +206,12 @@ class Options:
 
 
 OPTIONS = {option.name: option.metadata for option in fields(Options)}
-SCORE_OPTIONS = ("top_logprobs", "chat", "allow_special_tokens")
+# Those that decide how a prompt is encoded.
+PROMPT_OPTIONS = (
+    *("chat", "allow_special_tokens", "tools", "tool_choice", "chat_template_kwargs"),
+    *("reasoning_effort", "continue_final_message"),
+)
+SCORE_OPTIONS = ("top_logprobs", *PROMPT_OPTIONS)
 CONSTRAINTS = ("choices", "regex", "json_schema")
 
 # transformers', ModelScope's and Megatron's names, each with our option and how it differs.
@@ -246,6 +288,9 @@ def make_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Optio
     if checked.keys() & CONSTRAINTS:  # a default must not cut or hide the text that was asked for
         longest = sys.maxsize if "choices" in checked else GRAMMAR_NEW_TOKENS
         checked = {"max_new_tokens": longest, "skip_special_tokens": False} | checked
+        inherited.pop("max_new_tokens", None)
+    elif checked.get("tools") and checked.get("tool_choice") != "none":  # nor cut a call
+        checked = {"max_new_tokens": GRAMMAR_NEW_TOKENS} | checked
         inherited.pop("max_new_tokens", None)
     try:
         inherited = check_options(inherited)

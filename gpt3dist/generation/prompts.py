@@ -3,15 +3,28 @@
 import numbers
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
-from gpt3dist.errors import Argument, ArgumentError
+from gpt3dist.errors import Argument, ArgumentError, ContextLengthError
+from gpt3dist.generation.chat import reply_start, template_variables
+from gpt3dist.generation.options import Options
 from gpt3dist.generation.sampling_params import ModelFacts
 from gpt3dist.generation.step import ints
 from gpt3dist.text import Tokenizer
+from gpt3dist.text.markers import ReplyStart
 
 # Text, token ids, or the messages of a conversation.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_CHAT_ONLY = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
+_chat_options = attrgetter(*_CHAT_ONLY)
+
+
+class EncodedChat(list[int]):
+    """A chat's token ids. As a prompt they get the same reply as its messages."""
+
+    reply_start: ReplyStart
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -31,36 +44,28 @@ def as_prompt(prompt: Any) -> Any:
 
 
 def encode_prompt(
-    prompt: Any,
-    facts: ModelFacts,
-    *,
-    room: int,
-    chat: bool = False,
-    allow_special_tokens: bool = False,
-    scoring: bool = False,
-) -> array:
-    """The ids of a prompt that leaves `room` positions of the context free."""
+    prompt: Any, facts: ModelFacts, options: Options, *, room: int, scoring: bool = False
+) -> tuple[array, ReplyStart | None]:
+    """The ids of a prompt that leaves `room` positions free, and where a chat's reply starts."""
+    start = None
     if not isinstance(prompt, str):
         prompt = _items(prompt, "a prompt must be a string, token ids or chat messages")
-    elif chat:
+    elif options.chat:
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, str):
         tokens = _tokenizer_for(facts, prompt).encode(prompt)
     elif prompt and isinstance(prompt[0], Mapping):
-        # A finished conversation is scored as it is, without the header of one more reply.
-        finished = isinstance(prompt[-1], Mapping) and prompt[-1].get("role") == "assistant"
-        tokens = _tokenizer_for(facts, prompt).encode_chat(
-            prompt,
-            add_generation_prompt=not (scoring and finished),
-            allow_special_tokens=allow_special_tokens,
-        )
-    elif chat:
+        tokens, start = _encode_chat(prompt, _tokenizer_for(facts, prompt), options, scoring)
+    elif options.chat:
         raise ArgumentError(Argument("chat"), " needs a string or messages, not token ids")
     else:
-        tokens = prompt
+        tokens, start = prompt, getattr(prompt, "reply_start", None)
+    if start is None and any(given := _chat_options(options)):
+        name = Argument(_CHAT_ONLY[[*map(bool, given)].index(True)])
+        raise ArgumentError(name, " needs chat messages, or a string with ", Argument("chat"))
     if len(tokens) + room > facts.max_positions:
         consequence = "leaves no room in" if room else "does not fit"
-        raise ValueError(
+        raise ContextLengthError(
             f"the prompt has {len(tokens)} tokens, which {consequence} the model's context of "
             f"{facts.max_positions}"
         )
@@ -76,14 +81,30 @@ def encode_prompt(
             raise ValueError(
                 f"the prompt holds token id {token}, outside the vocabulary of {facts.vocab_size}"
             )
-    return ints(tokens)
+    return ints(tokens), start
+
+
+def _encode_chat(
+    messages: list[Any], tokenizer: Tokenizer, options: Options, scoring: bool
+) -> tuple[list[int], ReplyStart]:
+    # A finished conversation is scored as it is, without the header of one more reply.
+    finished = isinstance(messages[-1], Mapping) and messages[-1].get("role") == "assistant"
+    tokens = tokenizer.encode_chat(
+        messages,
+        add_generation_prompt=not (scoring and finished),
+        allow_special_tokens=options.allow_special_tokens,
+        continue_final_message=options.continue_final_message,
+        variables=template_variables(options, tokenizer.chat_template),
+    )
+    continued = (messages[-1].get("content") or "") if options.continue_final_message else None
+    return tokens, reply_start(tokenizer, tokens, continued)
 
 
 def _items(value: Any, complaint: str) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Iterable) or isinstance(value, (bytes, Mapping, set)):
         raise TypeError(f"{complaint}, not {type(value).__name__}")
-    return list(value)
+    return value if isinstance(value, EncodedChat) else list(value)
 
 
 def _tokenizer_for(facts: ModelFacts, prompt: str | list[Any]) -> Tokenizer:
@@ -95,7 +116,7 @@ def _tokenizer_for(facts: ModelFacts, prompt: str | list[Any]) -> Tokenizer:
         raise ValueError("the chat messages are nested too deeply") from None
     # Tokenizing is skipped only where it would be slow and could not succeed.
     if size > 1 << 15 and (fewest := size // tokenizer.max_piece_bytes) > facts.max_positions:
-        raise ValueError(
+        raise ContextLengthError(
             f"the prompt has at least {fewest} tokens, which is more than the model's context of "
             f"{facts.max_positions}"
         )

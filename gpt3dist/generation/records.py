@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["eos", "stop", "length"]
 TopLogprobs = list[tuple[int, float]]  # the likeliest (token, log-probability) pairs, best first
@@ -17,6 +17,8 @@ class Completion:
     score: float | None  # of a beam: summed log-probability / len(tokens) ** length_penalty
     finish_reason: FinishReason
     top_logprobs: list[TopLogprobs] | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # as in a message of OpenAI's
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ class Chunk:
     top_logprobs: list[TopLogprobs] | None = None
     sample: int = 0
     score: float | None = None  # on a beam search's last chunk
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # as in a delta of OpenAI's
 
 
 @dataclass(slots=True)

@@ -4,12 +4,16 @@ import contextlib
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpt3dist.generation.records import Chunk, Completion, FinishReason, TopLogprobs
 from gpt3dist.generation.sampling_params import SamplingParams
 from gpt3dist.generation.stopping import TextStream
 from gpt3dist.text import Detokenizer
+from gpt3dist.text.markers import ReplyFormat
+
+if TYPE_CHECKING:
+    from gpt3dist.text.reply_parser import ReplyParser
 
 
 def _announce_cancelled(future: Future[Any]) -> None:
@@ -41,6 +45,16 @@ class Request:
             self.future.set_exception(error)
 
 
+def _reply_parser(format: ReplyFormat, prompt: array, sample: int) -> "ReplyParser":
+    """Call ids come from the prompt, so they differ from turn to turn and repeat with a seed."""
+    from gpt3dist.text.messages import call_id
+    from gpt3dist.text.reply_parser import ReplyParser  # only chats need it
+
+    return ReplyParser(
+        format, lambda index: call_id(b"%d %d " % (sample, index) + prompt.tobytes())
+    )
+
+
 class Output:
     """Gathers one continuation's tokens, and streams them if the caller asked for that."""
 
@@ -55,10 +69,14 @@ class Output:
                 request.prompt,
                 keep_space=params.constraint is not None,
                 skip_special_tokens=params.options.skip_special_tokens,
+                shown=params.marker_ids,
             )
         self._stream = TextStream(decoder, params.stops)
         self._texts: list[str] = []
-        self._sent = 0
+        self._sent, self._parser = 0, None
+        self._reasoning: list[str] = []
+        if params.reply_format:
+            self._parser = _reply_parser(params.reply_format, request.prompt, sample)
         self.logprobs: list[float] = []
         self.top_logprobs: list[TopLogprobs] = []
 
@@ -75,19 +93,30 @@ class Output:
             self._on_chunk(chunk)
         logprobs, top_logprobs = self._extras(0)
         text = "".join(self._texts)
-        return Completion(
+        completion = Completion(
             self._request.index, text, list(tokens), logprobs, score, reason, top_logprobs
         )
+        if self._parser:
+            completion.reasoning = "".join(self._reasoning) or None
+            completion.tool_calls = self._parser.calls or None
+        return completion
 
     def _chunk(
         self, tokens: Sequence[int], reason: FinishReason | None, score: float | None
     ) -> Chunk:
         new = list(tokens[self._sent :])
         text = self._stream.push(new[:-1] if reason == "eos" else new, last=reason is not None)
+        reasoning = calls = None
+        if self._parser:
+            delta = self._parser.push(text, last=reason is not None)
+            text, reasoning, calls = delta.text, delta.reasoning or None, delta.tool_calls or None
+            self._reasoning.append(delta.reasoning)
         self._texts.append(text)
         logprobs, top_logprobs = self._extras(self._sent)
         self._sent = len(tokens)
-        return Chunk(text, new, logprobs, reason, top_logprobs, self._sample, score)
+        return Chunk(
+            text, new, logprobs, reason, top_logprobs, self._sample, score, reasoning, calls
+        )
 
     def _extras(self, start: int) -> tuple[list[float] | None, list[TopLogprobs] | None]:
         options = self._request.params.options

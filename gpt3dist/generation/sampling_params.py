@@ -1,5 +1,6 @@
 """Options bound to one model: what ends a sequence, and which tokens it may take."""
 
+import copy
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ import numpy as np
 
 from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.bans import BadWords, PieceIndex
-from gpt3dist.generation.constraints import Constraint, compile_constraint
+from gpt3dist.generation.chat import reply_format
+from gpt3dist.generation.constraints import Constraint, compile_constraint, compile_reply
 from gpt3dist.generation.options import CONSTRAINTS, MAX_BAD_TEXTS, Options
 from gpt3dist.generation.step import NO_PROCESSORS, Filters, MetadataBuilder, Processors, ints
 from gpt3dist.generation.stopping import StopStrings
+from gpt3dist.generation.tools import callable_tools
 from gpt3dist.text import Tokenizer
+from gpt3dist.text.markers import ReplyFormat, ReplyStart
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,10 @@ class SamplingParams:
         self.top_logprobs = min(options.top_logprobs, facts.vocab_size)
         self.stops = self._stop_strings()
         self.constraint = self._constraint()
+        self.has_tools = bool(callable_tools(options.tools, options.tool_choice))
+        self.reply_format: ReplyFormat | None = None  # see `for_reply`
+        self.marker_ids: frozenset[int] = frozenset()  # special tokens that its parser must see
+        self._for_reply: dict[ReplyStart, SamplingParams] = {}
         self.max_new_tokens = options.max_new_tokens
         if self.constraint and options.choices:  # no KV memory is set aside for more
             self.max_new_tokens = min(self.max_new_tokens, self.constraint.longest)
@@ -139,6 +147,23 @@ class SamplingParams:
             or options.begin_suppress_tokens
             or options.min_new_tokens
         )
+
+    def for_reply(self, start: ReplyStart) -> "SamplingParams":
+        """For a chat's reply, which may hold reasoning and tool calls beside its answer."""
+        if start in self._for_reply:
+            return self._for_reply[start]
+        tokenizer = self.facts.need_tokenizer("a chat")
+        if not (format := reply_format(self.options, tokenizer.chat_template, start)):
+            return self
+        params, markers = copy.copy(self), format.markers()
+        params._for_reply, params.reply_format = {}, format
+        named = {token for token, name in tokenizer.special_tokens.items() if name in markers}
+        params.marker_ids = frozenset(named.difference(self.stops.hidden if self.stops else ()))
+        if format.tools or format.json_schema is not None:
+            ends = [*self.end_ids]
+            params.constraint = compile_reply(tokenizer, self.facts.vocab_size, ends, format)
+            params.has_processors = True
+        return self._for_reply.setdefault(start, params)
 
     def filters(self, generated: int) -> Filters:
         options = self.options

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from gpt3dist.text import Detokenizer, Tokenizer
+from gpt3dist.text.tokenizer import start_of_part
 
 
 class StopStrings:
@@ -52,20 +53,10 @@ class TextStream:
             text += self._decoder.flush()
             end = min((i for i in map(text.find, self._stops) if i >= 0), default=len(text))
         else:
-            end = min((_start_of_part(text, stop) for stop in self._stops), default=len(text))
+            end = min((start_of_part(text, stop) for stop in self._stops), default=len(text))
         self._held, text = text[end:], text[:end]
         if self._spans:
             for start, stop in reversed(self._spans):
                 text = text[:start] + text[stop:]
             self._spans = [(max(a - end, 0), b - end) for a, b in self._spans if b > end]
         return text
-
-
-def _start_of_part(text: str, stop: str) -> int:
-    """Where the longest beginning of `stop` that ends `text` starts."""
-    start = max(0, len(text) - len(stop) + 1)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)

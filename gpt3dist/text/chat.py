@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -13,21 +13,46 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from gpt3dist.errors import CheckpointError
+from gpt3dist.errors import Argument, ArgumentError, CheckpointError
+from gpt3dist.text.markers import (
+    CALL_MARKERS,
+    PLAIN_CALL,
+    REASONING_MARKERS,
+    CallMarkers,
+    ReasoningMarkers,
+)
+from gpt3dist.text.messages import (
+    Messages,
+    plain_messages,
+    shorten_call_ids,
+    with_calls_as_content,
+    with_tools_as_content,
+)
 from gpt3dist.text.settings import Settings
 from gpt3dist.text.tokenizer import Parts, any_of
-
-Messages = Sequence[Mapping[str, Any]]
 
 _MAX_DEPTH = 100  # of a message's fields; templates recurse through tool arguments
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 _TAG = re.compile(r"<[^<>\s'\"]+>|\[[^\[\]\s'\"]+\]")
+_TOOLS_VARIABLES = ("tools", "xml_tools")  # the first SmolLM3 templates have only the second
+_READS_CALLS = re.compile(r"""[.'"]tool_calls""")
+# Marks where a message that is continued ends. Its space shows whether the template trims.
+_CUT = "ContinueTheFinalMessageHere "
 _REPLY = "1234567890"
 _PLAIN_TURNS = [
     {"role": "user", "content": "."},
     {"role": "assistant", "content": _REPLY},
     {"role": "user", "content": "."},
 ]
+
+
+class Chat(NamedTuple):
+    """A template's input, as plain data."""
+
+    messages: list[dict[str, Any]]
+    variables: dict[str, Any]
+    add_generation_prompt: bool
+    continued: bool  # the text ends inside the last message
 
 
 class ChatTemplate:
@@ -39,22 +64,80 @@ class ChatTemplate:
             )
         self._source, self._options = settings.chat_template, settings.options
         self._template = _compile(self._source)
-        self._variables = settings.named_tokens() | {"tools": None, "documents": None}
+        self.token_variables = settings.named_tokens()
+        self._variables = self.token_variables | {"tools": None, "documents": None}
 
-    def render(self, messages: Messages, add_generation_prompt: bool) -> str:
-        return self._render(_plain(messages), add_generation_prompt)
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names that the template reads."""
+        names = self._template.environment.parse(self._source).find_all(nodes.Name)
+        return {name.name for name in names if name.ctx == "load"}
 
-    def render_parts(
-        self, messages: Messages, add_generation_prompt: bool, controls: dict[int, str]
-    ) -> Parts:
+    @cached_property
+    def call_markers(self) -> CallMarkers | None:
+        """None if it takes no tools, or if its model writes calls in a way that is not known."""
+        if not self._tools_variable:
+            return None
+        known = (m for texts, m in CALL_MARKERS.items() if all(t in self._source for t in texts))
+        return next(known, None)
+
+    @cached_property
+    def reasoning_markers(self) -> ReasoningMarkers | None:
+        return next((m for text, m in REASONING_MARKERS.items() if text in self._source), None)
+
+    def prepare(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+        continued: bool = False,
+    ) -> Chat:
+        plain = plain_messages(messages)
+        if "[TOOL_CALLS]" in self._source:
+            shorten_call_ids(plain)
+        if continued and not isinstance(plain[-1].get("content"), str):
+            raise ArgumentError(Argument("continue_final_message"), " needs a text to continue")
+        variables = json.loads(json.dumps(variables))
+        if "tool.description" in self._source:  # gpt-oss fails without one
+            for tool in variables.get("tools") or ():
+                tool["function"]["description"] = tool["function"].get("description") or ""
+        return Chat(plain, variables, add_generation_prompt and not continued, continued)
+
+    def render(self, chat: Chat) -> str:
+        messages, variables = chat.messages, dict(chat.variables)
+        if any("tool_calls" in m for m in messages) and not _READS_CALLS.search(self._source):
+            messages = [with_calls_as_content(m, self.call_markers or PLAIN_CALL) for m in messages]
+        if tools := variables.pop("tools", None):
+            if self._tools_variable:
+                variables[self._tools_variable] = tools
+            else:
+                messages = with_tools_as_content(messages, tools)
+        if chat.continued:
+            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CUT}]
+        given = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
+        try:
+            text = self._template.render(self._variables | variables | given)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise ArgumentError(
+                "The chat template refused these ", Argument("messages"), f": {error}"
+            ) from error
+        if not chat.continued:
+            return text
+        text, found, rest = text.rpartition(_CUT.strip())
+        if not found:
+            problem = " cannot work: the chat template drops the end of the last message"
+            raise ArgumentError(Argument("continue_final_message"), problem)
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def render_parts(self, chat: Chat, controls: dict[int, str]) -> Parts:
         """The rendered text, cut at the control tokens that the template itself wrote.
 
-        While it runs, each character of the messages that could begin a control token is swapped
-        for a private one. So a name is harmless even if the template assembles it, by joining
-        two fields or deleting a word. Tags that the template looks for, such as </think>, stay.
+        While it runs, each character of the messages and variables that could begin a control token
+        is swapped for a private one. So a name is harmless even if the template assembles it, by
+        joining two fields or deleting a word. Tags that it looks for, such as </think>, stay.
         """
         ids = {name: token for token, name in controls.items()}
-        plain, names = _plain(messages), _finder(frozenset(ids))
+        plain, names = [chat.messages, chat.variables], _finder(frozenset(ids))
         present = {*json.dumps(plain, ensure_ascii=False), *self._source}
         unused = (char for char in map(chr, _PRIVATE_USE) if char not in present)
         swaps = dict(zip(sorted({name[0] for name in ids}), unused, strict=False))
@@ -62,7 +145,7 @@ class ChatTemplate:
         replacements = swaps | tags
         hider = _finder(frozenset(replacements))
         hidden = _with_texts(plain, lambda text: hider.sub(lambda m: replacements[m[0]], text))
-        text = self._render(hidden, add_generation_prompt)
+        text = self.render(chat._replace(messages=hidden[0], variables=hidden[1]))
 
         back = {private: char for char, private in swaps.items()}
         back |= {json.dumps(private)[1:-1]: json.dumps(back[private])[1:-1] for private in back}
@@ -93,33 +176,16 @@ class ChatTemplate:
     @cached_property
     def _plain_chat(self) -> str:
         try:
-            return self.render(_PLAIN_TURNS, add_generation_prompt=False)
+            return self.render(self.prepare(_PLAIN_TURNS, {}, add_generation_prompt=False))
         except ValueError:  # it wants other roles or fields
             return ""
 
-    def _render(self, messages: list[Any], add_generation_prompt: bool) -> str:
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=add_generation_prompt, **self._variables
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise ValueError(f"The chat template refused these messages: {error}") from error
+    @cached_property
+    def _tools_variable(self) -> str | None:
+        return next((name for name in _TOOLS_VARIABLES if name in self.variables), None)
 
 
 _finder = lru_cache(maxsize=32)(any_of)
-
-
-def _plain(messages: Messages) -> list[Any]:
-    """Through JSON, so that the template sees plain data and no object with methods."""
-    try:
-        plain = json.loads(json.dumps([_without_nulls(message) for message in messages]))
-    except RecursionError:
-        raise ValueError("the chat messages are nested too deeply") from None
-    except (AttributeError, TypeError, ValueError):
-        plain = None
-    if not plain or not all(isinstance(message.get("role"), str) for message in plain):
-        raise ValueError('chat messages must be a list of {"role": ..., "content": ...} objects')
-    return plain
 
 
 def _with_texts(messages: list[Any], change: Callable[[str], str]) -> list[Any]:
@@ -142,10 +208,6 @@ def _with_texts(messages: list[Any], change: Callable[[str], str]) -> list[Any]:
         return name(value) if names_a_kind else changed(value, depth)
 
     return changed(messages, 0)
-
-
-def _without_nulls(message: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in message.items() if value is not None}
 
 
 class _Generation(Extension):

@@ -1,7 +1,7 @@
 """Decoding one token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from gpt3dist.text.tokenizer import Tokenizer
 
@@ -13,6 +13,7 @@ class Detokenizer:
 
     If the prompt's ids end inside a character, that character comes with the continuation.
     `keep_space` keeps a first space even after an empty prompt, as constrained text needs.
+    The special tokens in `shown` are never skipped.
     """
 
     def __init__(
@@ -22,8 +23,10 @@ class Detokenizer:
         *,
         keep_space: bool = False,
         skip_special_tokens: bool = True,
+        shown: Container[int] = (),
     ) -> None:
         self._piece = tokenizer.piece if skip_special_tokens else tokenizer.spelling
+        self._shown, self._spelling = shown, tokenizer.spelling
         self._decoder = _Decoder("replace")
         tail = b""  # an unfinished character has at most three bytes
         for token in reversed(prompt_ids):
@@ -35,7 +38,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The characters that `token` completes."""
-        piece = self._piece(token)
+        piece = self._spelling(token) if token in self._shown else self._piece(token)
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
         return self._decoder.decode(piece)

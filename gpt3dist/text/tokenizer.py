@@ -22,6 +22,16 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
+def start_of_part(text: str, marker: str) -> int:
+    """Where the longest beginning of `marker` that ends `text` starts."""
+    start = max(0, len(text) - len(marker) + 1)
+    while (start := text.find(marker[0], start)) >= 0:
+        if marker.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)
+
+
 def utf8(text: str, name: str) -> bytes:
     """`text` as bytes; `name` says what it is if it cannot be encoded."""
     try:
@@ -62,17 +72,23 @@ class Tokenizer(ABC):
         *,
         add_generation_prompt: bool = True,
         allow_special_tokens: bool = False,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids of a conversation, ending where the assistant's reply begins by default.
 
         Only the template writes control tokens, so that no message can forge a turn. With
-        `allow_special_tokens`, their names in the messages count too.
+        `allow_special_tokens`, their names in the messages count too. `variables`, such as `tools`,
+        go to the template.
         """
-        template, controls = self._template, self.control_tokens
-        ids = self.encode(template.render(messages, add_generation_prompt), special=False)
+        template, controls = self.chat_template, self.control_tokens
+        chat = template.prepare(
+            messages, variables or {}, add_generation_prompt, continue_final_message
+        )
+        ids = self.encode(template.render(chat), special=False)
         if allow_special_tokens or self._settings.options.get("split_special_tokens"):
             return ids
-        parts = template.render_parts(messages, add_generation_prompt, controls)
+        parts = template.render_parts(chat, controls)
         if [token for token in ids if token in controls] == [p for p in parts if p in controls]:
             return ids
         return self._respelled(self._encode_parts(parts, special=False), parts)
@@ -97,14 +113,14 @@ class Tokenizer(ABC):
         """The tokens that a chat message cannot write: special ones, and other marks of a turn."""
         if self._settings.chat_template is None:
             return self.special_tokens
-        marks = self._template.turn_marks(self.added_texts())
+        marks = self.chat_template.turn_marks(self.added_texts())
         ids = {index: name for name in marks if (index := self.token_id(name)) is not None}
         return self.special_tokens | ids
 
     def reply_end(self, end_ids: Sequence[int]) -> int:
         """Of several end tokens, the one that the model was trained to close a reply with."""
         if self._settings.chat_template is not None:
-            after = self.encode(self._template.after_reply(), special=False)
+            after = self.encode(self.chat_template.after_reply(), special=False)
             if found := [token for token in after if token in end_ids]:
                 return found[0]
         return self.eos_id if self.eos_id is not None and self.eos_id in end_ids else end_ids[0]
@@ -114,7 +130,7 @@ class Tokenizer(ABC):
         return []
 
     @cached_property
-    def _template(self) -> "ChatTemplate":
+    def chat_template(self) -> "ChatTemplate":
         from gpt3dist.text.chat import ChatTemplate  # jinja2 takes 40 ms to import
 
         return ChatTemplate(self._settings)

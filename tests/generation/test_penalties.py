@@ -10,8 +10,8 @@ from gpt3dist.ops.reference import selection
 PROMPT = [*b"abcabc"]
 CASES = [
     {"presence_penalty": 0.7},
-    {"frequency_penalty": 0.05},
-    {"logit_bias": {5: 0.9, "99": -100}},
+    {"frequency_penalty": 0.2},
+    {"logit_bias": {5: 0.9, "19": -100}},
     {"frequency_penalty": 0.3, "presence_penalty": -0.8, "logit_bias": {5: 2, 6: 1.7}},
 ]
 
@@ -37,7 +37,7 @@ def theirs(tiny, tmp_path_factory):
 def test_greedy_tokens_and_beams_follow_the_formula(theirs, backend, monkeypatch):
     monkeypatch.setattr(selection, "_SAMPLED_LOGITS", 1)  # so that a batch is sampled in parts
     make_drafts_pay(monkeypatch)
-    with on_cpu(TINY, backend=backend) as ours:
+    with on_cpu(TINY, backend=backend, threads=1) as ours:
         [plain] = ours.generate([PROMPT], temperature=0, max_new_tokens=16)
         for case in CASES:
             same = {"max_new_tokens": 16, "logits_processor": formula(**case)}

@@ -12,6 +12,7 @@ from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError
 from gpt3dist.generation.constraints.choices import compile_choices
 from gpt3dist.generation.constraints.state import Constraint
 from gpt3dist.text import Tokenizer
+from gpt3dist.text.markers import ReplyFormat
 
 CACHE_BYTES = 256 * 2**20  # for each tokenizer
 _ALWAYS_KEPT = 8  # the latest constraints, whatever their size
@@ -96,6 +97,26 @@ def compile_constraint(
         constraint, size = compile_grammar(tokenizer, vocab_size, ends, option, source), len(source)
     with _lock:
         cache.put(key, constraint, size + constraint.nbytes)
+    return constraint
+
+
+def compile_reply(
+    tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int], format: ReplyFormat
+) -> Constraint:
+    """The first state of a reply that has tools, or a schema that applies after its reasoning."""
+    from gpt3dist.generation.constraints.grammar import compile_grammar  # loads llguidance
+
+    option, ends = Argument("tools" if format.tools else "json_schema"), tuple(end_ids)
+    if not ends:
+        raise ArgumentError(option, " needs an end token to finish on, and there is none")
+    key = option, vocab_size, ends, format
+    with _lock:
+        cache = _caches.setdefault(tokenizer, _Cache())
+        if constraint := cache.get(key):
+            return constraint
+    constraint = compile_grammar(tokenizer, vocab_size, ends, option, format)
+    with _lock:
+        cache.put(key, constraint, constraint.nbytes)
     return constraint
 
 

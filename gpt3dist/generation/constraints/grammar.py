@@ -1,4 +1,4 @@
-"""Regular expressions and JSON schemas, matched by llguidance."""
+"""Regular expressions, JSON schemas and tool calls, matched by llguidance."""
 
 import re
 import weakref
@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.constraints import compile_check
+from gpt3dist.generation.constraints.reply import reply_rules
 from gpt3dist.generation.constraints.schema import schema_rule
 from gpt3dist.generation.constraints.special import MARK, MARK_BYTE, SpecialNames
 from gpt3dist.generation.constraints.state import Constraint
+from gpt3dist.text.markers import ReplyFormat
 from gpt3dist.text.tokenizer import Tokenizer, utf8
 
-MAX_SOURCE_BYTES = {"regex": 2**16, "json_schema": 2**18}
+MAX_SOURCE_BYTES = {"regex": 2**16, "json_schema": 2**18, "tools": 2**18}
 # Measured with llguidance 1.9: 2 KB for a plain pattern, 160 KB for an object of ten strings, and
 # 500 KB for a pattern with \w.
 _MATCHER_BYTES, _MATCHER_BYTES_A_CHARACTER = 2**18, 2**9
@@ -83,10 +85,19 @@ class _Grammar(Constraint):
 
 
 def compile_grammar(
-    tokenizer: Tokenizer, vocab_size: int, end_ids: tuple[int, ...], option: str, source: str
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    end_ids: tuple[int, ...],
+    option: str,
+    source: str | ReplyFormat,
 ) -> Constraint:
-    """`source` is the text of `option`, which is "regex" or "json_schema"."""
-    if len(utf8(source, option)) > (most := MAX_SOURCE_BYTES[option]):
+    """`source` is the text of `option`, "regex" or "json_schema", or a whole reply's format."""
+    texts = (
+        [source]
+        if isinstance(source, str)
+        else [source.json_schema or "", *(tool.parameters for tool in source.tools)]
+    )
+    if (length := len(utf8("".join(texts), option))) > (most := MAX_SOURCE_BYTES[option]):
         raise ArgumentError(Argument(option), f" is longer than the limit of {most:,} bytes")
     special = tokenizer.special_tokens
     names = SpecialNames({t: n for t, n in special.items() if t < vocab_size and t not in end_ids})
@@ -107,15 +118,17 @@ def compile_grammar(
         bits[0, [*names.named]] = True
     bits[:, end_ids] = [[False], [True]]
     text, ends = np.packbits(bits, 1, bitorder="little").view(np.int32)
-    size = _MATCHER_BYTES + _MATCHER_BYTES_A_CHARACTER * len(source) + 3 * text.nbytes
+    size = _MATCHER_BYTES + _MATCHER_BYTES_A_CHARACTER * length + 3 * text.nbytes
     start = _Grammar(matcher, option, text, ends, size)
     start.mask()  # reports a bad source now, and leaves nothing for threads to race over
     return start
 
 
-def _checked_grammar(option: str, source: str, names: SpecialNames | None) -> str:
+def _checked_grammar(option: str, source: str | ReplyFormat, names: SpecialNames | None) -> str:
     try:
-        if option == "regex":
+        if not isinstance(source, str):
+            rule = reply_rules(source, names)
+        elif option == "regex":
             rule = f"/{regex_to_lark(names.mark_pattern(source) if names else source, 'd')}/"
         else:
             rule = schema_rule(source, names)
@@ -140,6 +153,14 @@ def _cause(report: str) -> str:
     """llguidance's report on one line, without its listing of the grammar around the source."""
     if "recursion limit exceeded" in report:
         return "it is nested too deeply"
+    if "oneOf constraints are not supported" in report:
+        return (
+            'a value might fit two branches of a "oneOf"; use "anyOf", '
+            'or tell them apart by a required "const"'
+        )
+    if found := re.search(r"Unimplemented keys: \[(.*?)\]", report):
+        remedy = ", so use a list in place of a set" if "uniqueItems" in found[1] else ""
+        return f"{found[1]} cannot be enforced token by token{remedy}"
     report = re.sub(r"^at \d+\(\d+\): |\n +1 \| .*|<non-verbose/>", "", report, flags=re.DOTALL)
     report = report.replace("NoExtensionBias", "no text that the tokenizer can spell fits it")
     report = " ".join(report.split())

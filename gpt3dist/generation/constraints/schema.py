@@ -21,15 +21,22 @@ _NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs", "defin
 _BOUNDS = {"minimum": ("exclusiveMinimum", -1), "maximum": ("exclusiveMaximum", 1)}
 
 
-def schema_rule(source: str, names: SpecialNames | None) -> str:
-    """The Lark rule for a schema's text. A ValueError says what is wrong with it."""
+def schema_rule(source: str, names: SpecialNames | None, lenient: bool = False) -> str:
+    """The Lark rule for a schema's text. A ValueError says what is wrong with it.
+
+    With `lenient`, keywords that cannot be enforced are passed over, and "oneOf" is "anyOf".
+    """
     try:
         schema = json.loads(source.removeprefix("\ufeff"), parse_float=Decimal)
         schema["x-guidance"] = _LAYOUT | schema.get("x-guidance", {})
+        if lenient:
+            schema["x-guidance"] |= {"lenient": True, "coerce_one_of": True}
     except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
         raise ValueError(f"is not a JSON object: {error}") from error
     for node in _schemas(schema):
         _check_numbers(node)
+        if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
+            node.pop("uniqueItems", None)
         if names:
             _mark_special_tokens(node, names)
     return f"%json {json.dumps(schema, default=float)}"

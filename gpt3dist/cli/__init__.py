@@ -46,6 +46,8 @@ class _Commands(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run as the whole process."""
         _fill_closed_streams()
+        # NumPy's idle BLAS threads would otherwise spin for 35 ms while the ranks are starting.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

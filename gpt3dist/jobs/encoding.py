@@ -7,11 +7,16 @@ from typing import Any
 # JSON allows these bare, but terminals obey some, line splitters others, and UTF-8 has no
 # surrogates.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ONLY_IF_SET = ("reasoning", "tool_calls")
 _encode = json.JSONEncoder(
     ensure_ascii=False,
     allow_nan=False,
     check_circular=False,
-    default=lambda record: {name: getattr(record, name) for name in record.__slots__},
+    default=lambda record: {
+        name: value
+        for name in record.__slots__
+        if (value := getattr(record, name)) is not None or name not in _ONLY_IF_SET
+    },
 ).encode
 
 

@@ -109,7 +109,8 @@ def replay(tokenizer, reply, messages=QUESTION, **options):
     for count, token in enumerate(tokens):
         state = state and state.advance(token)
         streamed.update(tokens[:count])
-    assert streamed.finish(tokens, "eos") == (whole := unstreamed.finish(tokens, "eos"))
+    whole = unstreamed.finish(tokens, "eos")
+    assert streamed.finish(tokens, "eos") == whole
     assert_joins(chunks, whole)
     return whole
 

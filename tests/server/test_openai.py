@@ -120,7 +120,8 @@ def test_chat_equals_the_api_and_runs_to_the_end_token(chat, smollm):
 def test_chat_without_a_count_fits_the_kv_memory(chat, smollm):
     reply = chat.create(model="", messages=QUESTION, n=2, extra_body={"ignore_eos": True})
     assert [choice.finish_reason for choice in reply.choices] == ["length"] * 2
-    assert 16 < reply.usage.completion_tokens <= smollm.stats().pages * 16
+    room = smollm.stats().pages * 16 - reply.usage.prompt_tokens
+    assert reply.usage.completion_tokens == len(reply.choices) * room  # n shortens none of them
 
 
 def test_structured_output(chat):

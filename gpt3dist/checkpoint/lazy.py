@@ -25,8 +25,9 @@ Index: TypeAlias = tuple[slice, ...]
 
 FLOAT32, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
 _SHORTEST_RUN = 8  # rows; shorter runs are cheaper to pick out of one read than to read singly
-_TASK_VALUES = 1 << 18  # values that a thread converts at a time; as fp32 they fit an L2 cache
-_THREADS = min(os.cpu_count() or 1, 8)  # conversions are bound by memory, not by cores
+_BLOCK_VALUES = 1 << 16  # converted at a time, so that temporaries stay in the L2 cache
+_THREAD_VALUES = 1 << 20  # a few milliseconds of work, which repays starting a thread
+_MOST_THREADS = 8  # conversions are bound by memory, not by cores
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,20 +78,20 @@ def temporary(shape: Sequence[int], dtype: np.dtype, like: np.ndarray | None = N
     return memory.view(dtype).reshape(shape, order="F" if _by_columns(like) else "C")
 
 
-def in_threads(work: Callable[[slice], None], rows: int, step: int) -> None:
-    """Calls `work` on each `step` rows. NumPy computes on one thread, but releases the GIL.
+def in_blocks(work: Callable[[slice], None], rows: int, width: int, step: int = 0) -> None:
+    """Calls `work` on each block of `step` rows, on several threads if the matrix is large.
 
-    No thread outlives the call, so the process can still fork afterwards.
+    NumPy computes on one thread, but releases the GIL. No thread outlives the call, so the process
+    can still fork afterwards.
     """
+    step = step or max(1, _BLOCK_VALUES // width)
     blocks = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
-    if len(blocks) == 1:
-        return work(blocks[0])
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(work, blocks))
-
-
-def rows_per_task(width: int) -> int:
-    return max(1, _TASK_VALUES // width)
+    threads = min(rows * width // _THREAD_VALUES, len(os.sched_getaffinity(0)), _MOST_THREADS)
+    with ThreadPoolExecutor(max(threads - 1, 1)) as pool:  # it starts threads only for tasks
+        others = [pool.submit(list, map(work, blocks[n::threads])) for n in range(1, threads)]
+        list(map(work, blocks[:: max(threads, 1)]))
+        for other in others:
+            other.result()
 
 
 def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -104,7 +105,7 @@ def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
             target[rows] = source[rows]
 
-    in_threads(convert, len(source), rows_per_task(source[0].size))
+    in_blocks(convert, len(source), source[0].size)
     return result
 
 

@@ -229,7 +229,8 @@ def _merged(module: str, weight: Stored, parts: Parts, scale: float, folder: Pat
     for role in parts.keys() & _LOW_RANK:
         checked(f"LoRA {role} of {module}", parts[role], shapes.get(role, (outputs,)), folder)
 
-    width = min(max(_SERIAL_MATMUL // (_BLOCK * rank), 1), inputs)  # of a tile
+    count = -(-inputs // max(_SERIAL_MATMUL // (_BLOCK * rank), 1))  # of tiles in a block
+    width = -(-inputs // count)
     padding = -inputs % width
 
     def read(index: Index) -> np.ndarray:
@@ -243,19 +244,18 @@ def _merged(module: str, weight: Stored, parts: Parts, scale: float, folder: Pat
         kept = columns if lengths is None else slice(0, inputs)  # DoRA needs whole rows
         result = lazy.temporary((len(base), columns.stop - columns.start), FLOAT32)
 
-        def merge(task: slice) -> None:
-            for block in (slice(row, row + _BLOCK) for row in range(task.start, task.stop, _BLOCK)):
-                update = np.empty((len(up[block]), len(tiles), width))
-                np.matmul(up[block], tiles, out=update.swapaxes(0, 1))
-                merged = update.reshape(len(update), -1)[:, kept]
-                merged *= scale
-                merged += base[block, kept].astype(FLOAT32)
-                if lengths is not None:
-                    norms = np.sqrt(np.einsum("ij,ij->i", merged, merged))
-                    merged = merged[:, columns] * (lengths[block] / norms)[:, None]
-                result[block] = merged
+        def merge(block: slice) -> None:
+            update = np.empty((len(up[block]), len(tiles), width))
+            np.matmul(up[block], tiles, out=update.swapaxes(0, 1))
+            merged = update.reshape(len(update), -1)[:, kept]
+            merged *= scale
+            merged += base[block, kept].astype(FLOAT32)
+            if lengths is not None:
+                norms = np.sqrt(np.einsum("ij,ij->i", merged, merged))
+                merged = merged[:, columns] * (lengths[block] / norms)[:, None]
+            result[block] = merged
 
-        lazy.in_threads(merge, len(base), 4 * _BLOCK)
+        lazy.in_blocks(merge, len(base), inputs, _BLOCK)
         return result[rows.start - first : rows.stop - first]
 
     return Lazy((outputs, inputs), FLOAT32, read)

@@ -50,7 +50,7 @@ def rounded(name: str, exact: Stored, dtype: np.dtype) -> Stored:
             words &= -step  # noise below one step was added, and the dropped bits are cleared
             result[block] = words.view(FLOAT32)
 
-        lazy.in_threads(round_rows, len(values), lazy.rows_per_task(len(by_column)))
+        lazy.in_blocks(round_rows, *values.shape)
         return result
 
     return Lazy((rows, columns), dtype, read)

@@ -5,12 +5,14 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from checkpoint.samples import DATA, IDS, logits, saved, whole
 
-from gpt3dist.checkpoint import open_checkpoint, resolve
+from gpt3dist.checkpoint import lazy, open_checkpoint, resolve
 from gpt3dist.errors import CheckpointError
+from gpt3dist.ops.weight import to_numpy
 
 
 @pytest.mark.parametrize("model", ["random:tiny", DATA / "gpt_torch", DATA / "llama_torch_dist"])
@@ -87,3 +89,12 @@ def test_a_cached_name_needs_neither_torch_nor_the_hub_client():
 def test_mistakes_are_explained(model, message):
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(model)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_cast_that_is_large_enough_for_threads_rounds_as_torch_does(dtype):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(1500, 1501, generator=generator) * torch.logspace(-9, 6, 1501)
+    for view in (values, values.T[7:]):
+        ours = lazy.whole(lazy.cast(lazy.from_torch(view), np.dtype(dtype)))
+        assert ours.tobytes() == to_numpy(view.to(getattr(torch, dtype))).tobytes()

@@ -44,13 +44,14 @@ def list_files(input: StrPath | Sequence[StrPath]) -> tuple[list[Path], bool]:
             found = [x for x in path.rglob("*") if not _is_bookkeeping(x.relative_to(path))]
         elif not path.exists() and re.search(r"[*?[]", str(path)):
             found = [Path(x) for x in glob.glob(str(path), recursive=True)]
-        elif not stat.S_ISREG(path.stat().st_mode):
-            raise ValueError(f"{path} is not a plain file, which a job needs in order to resume")
         else:
             found = [path]
         if not (found := [x for x in found if not x.is_dir()]):
             raise ValueError(f"{path} holds or matches no files")
         files += sorted(found, key=_natural_order)
+    for path in files:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ValueError(f"{path} is not a plain file, which a job needs in order to resume")
     if not files:
         raise ValueError("the input names no files")
     return files, files != [Path(names[0]).expanduser()]

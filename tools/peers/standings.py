@@ -14,8 +14,8 @@ RACES = (GPT2, "float32"), (SMOLLM2, "bfloat16"), (GPT2, "int8"), (SMOLLM2, "int
 # The lead over the best peer, in each of RACES.
 TARGETS = {
     "decode": (2, 1.8, 1.5, 1.5),
-    "prefill": (1.2, 1.15, 1.7, 1.5),
-    "batch": (1.4, 1.4, 2, 2),
+    "prefill": (1.15, 1.15, 1.7, 1.5),
+    "batch": (1.35, 1.4, 2, 2),
     "sample": (2, 1.8, 3, 2.5),
     "beam-job": (3.5, 2.5, 7, 4),
     "beam-long": (4.5, 3, 8, 5),

@@ -1,4 +1,5 @@
-// Packing weights, a panel at a time, through fp32 scratch of [inputs, NR].
+// Packing weights, a panel at a time. Its columns pass through a strip of fp32 scratch, which is
+// [inputs, width].
 
 INLINE vf load_stored(const char* from, int format) {
     if (format == F32) return load(from);
@@ -21,51 +22,61 @@ INLINE const char* stored_at(const StoredMatrix& source, int64_t row, int64_t in
            (row * source.row_stride + input * source.input_stride) * element_bytes(source.format);
 }
 
-// Reads `count` rows of a source into the panel's columns from `column` on.
-void read_columns(float* panel, int inputs, int column, const StoredMatrix& source, int row,
-                  int count) {
-    const auto put = [&](int input, int first, vf x) LAMBDA {
-        float* to = panel + int64_t(input) * NR + column + first;
-        if (count - first >= W) store(to, x);
-        else
-            for (int i = 0; i < count - first; i++) to[i] = x[i];
-    };
-    if (source.input_stride != 1) {
-        for (int input = 0; input < inputs; input++)
-            for (int first = 0; first < count; first += W) {
-                __builtin_prefetch(stored_at(source, row + first, input + 8));
-                put(input, first,
-                    gather_stored(stored_at(source, row + first, input), source.format,
-                                  source.row_stride, count - first));
-            }
-        return;
+// The common case of `read_columns`: W whole rows, each contiguous, into a strip of width W.
+// Returns the number of inputs that it has read.
+template <int FORMAT>
+int transpose_rows(float* strip, int inputs, const char* rows, int64_t stride) {
+    int input = 0;
+    for (; input + W <= inputs; input += W, rows += W * element_bytes(FORMAT)) {
+        vf block[W];
+        UNROLL for (int i = 0; i < W; i++) {
+            __builtin_prefetch(rows + (i + W) * stride, 0, 2);  // for the next strip
+            block[i] = load_stored(rows + i * stride, FORMAT);
+        }
+        transpose(block);
+        UNROLL for (int i = 0; i < W; i++) store(strip + int64_t(input + i) * W, block[i]);
     }
-    for (int first = 0; first < count; first += W)
-        for (int input = 0; input < inputs; input += W) {
-            vf block[W];
-            UNROLL for (int i = 0; i < W; i++) {
-                const char* from = stored_at(source, row + min(first + i, count - 1), input);
-                __builtin_prefetch(from + W * source.row_stride * element_bytes(source.format));
-                block[i] = gather_stored(from, source.format, 1, inputs - input);
-            }
-            transpose(block);
-            UNROLL for (int i = 0; i < W; i++) if (input + i < inputs)
-                put(input + i, first, block[i]);
+    return input;
+}
+
+// Reads `count` rows of a source into the strip's columns from `column` on.
+void read_columns(float* strip, int width, int inputs, int column, const StoredMatrix source,
+                  int row, int count) {
+    int input = 0;
+    if (source.input_stride == 1 && count == W && width == W) {
+        const auto read = source.format == F32    ? transpose_rows<F32>
+                          : source.format == BF16 ? transpose_rows<BF16>
+                          : source.format == F16  ? transpose_rows<F16>
+                                                  : transpose_rows<I8>;
+        input = read(strip, inputs, stored_at(source, row, 0),
+                     source.row_stride * element_bytes(source.format));
+    }
+    for (; input < inputs; input++)
+        for (int first = 0; first < count; first += W) {
+            __builtin_prefetch(stored_at(source, row + first, input + 8));
+            const vf x = gather_stored(stored_at(source, row + first, input), source.format,
+                                       source.row_stride, count - first);
+            float* to = strip + int64_t(input) * width + column + first;
+            if (count - first >= W) store(to, x);
+            else
+                for (int i = 0; i < count - first; i++) to[i] = x[i];
         }
 }
 
-// Fills the panel from stacked parts. `scales` gets the stored scale of each int8 column.
-void read_panel(float* panel, float* scales, const Matrix& matrix, int64_t index,
-                const StoredMatrix* parts, int count) {
+// Fills a strip with `width` columns of panel `index`, from `column` on, out of stacked parts.
+// `scales` gets the stored scale of each int8 column.
+void read_strip(float* strip, float* scales, int width, const Matrix& matrix, int64_t index,
+                int column, const StoredMatrix* parts, int count) {
     if (matrix.gated) parts += index % 2, index /= 2, count = 1;
-    const int64_t first = index * NR;
-    if (first + NR > matrix.outputs) __builtin_memset(panel, 0, int64_t(matrix.inputs) * NR * 4);
-    for (int column = 0; column < NR; column++) scales[column] = 1;
+    const int64_t first = index * NR + column;
+    if (first + width > matrix.outputs)
+        __builtin_memset(strip, 0, int64_t(matrix.inputs) * width * 4);
+    for (int i = 0; i < width; i++) scales[i] = 1;
     int64_t start = 0;
     for (const StoredMatrix* part = parts; part < parts + count; start += part++->rows) {
-        const int64_t from = max(first, start), to = min(first + NR, start + part->rows);
+        const int64_t from = max(first, start), to = min(first + width, start + part->rows);
         if (from >= to) continue;
-        read_columns(panel, matrix.inputs, from - first, *part, from - start, to - from);
+        read_columns(strip, width, matrix.inputs, from - first, *part, from - start, to - from);
         if (part->scales)
             for (int64_t row = from; row < to; row++)
                 scales[row - first] = part->scales[row - start];
@@ -172,10 +183,10 @@ INLINE void write_group(Int4, char* to, int steps, const vf* weights, const floa
     BFloat16::put(scales, 1, low + (sum_w - BFloat16::get(scales, 0) * sum_q) / n);
 }
 
-// Copies W columns of a group out of the panel, padded with zeros.
-void read_group(vf* to, const float* panel, int length, bool hadamard) {
+// Copies W columns of a group out of a strip, padded with zeros.
+void read_group(vf* to, const float* strip, int width, int length, bool hadamard) {
     const int padded = round_up(length, PAD);
-    for (int i = 0; i < padded; i++) to[i] = i < length ? load(panel + i * NR) : vf{};
+    for (int i = 0; i < padded; i++) to[i] = i < length ? load(strip + i * width) : vf{};
     if (!hadamard) return;
     for_blocks(padded, [&](auto n, int first) LAMBDA {
         hadamard_vectors(*reinterpret_cast<vf(*)[n.value]>(to + first));
@@ -197,41 +208,41 @@ void pack(Pool* pool, const Matrix& target, const StoredMatrix* parts, int count
     bool keep_levels = !packed && !target.hadamard && target.format == I8, any_scales = false;
     for (int i = 0; i < count; i++)
         keep_levels &= !!parts[i].scales, any_scales |= !!parts[i].scales;
+    // A narrow strip stays in the cache. Transposed weights are read faster in longer pieces.
+    const int width = packed || parts->input_stride == 1 ? W : NR;
     with_format(target.format, [&](auto f) {
         const Panels<decltype(f)> panels(target);
-        parallel(
-            pool, panels.count, (inputs + 1) * NR * 4 + panels.groups.padded * sizeof(vf),
-            [&](int64_t index, char* scratch) {
-                float *scales = reinterpret_cast<float*>(scratch), *panel = scales + NR;
-                vf* one_group = reinterpret_cast<vf*>(panel + inputs * NR);
-                if (!packed) read_panel(panel, scales, target, index, parts, count);
-                for (int column = 0; column < NR; column += W) {
-                    float* weights = panel + column;
-                    if (packed)
-                        unpack(*packed, index * NR + column, true,
-                               [&](int64_t input, vf x) LAMBDA { store(weights + input * NR, x); });
-                    if (any_scales && !keep_levels)
-                        for (int64_t k = 0; k < inputs; k++)
-                            store(weights + k * NR, load(weights + k * NR) * load(scales + column));
-                    if (!gain) continue;
+        const auto pack_panel = [&](int64_t index, char* scratch) {
+            float *strip_scales = reinterpret_cast<float*>(scratch), *strip = strip_scales + width;
+            vf* one_group = reinterpret_cast<vf*>(strip + inputs * width);
+            for (int column = 0; column < NR; column += W) {
+                float *weights = strip + column % width, *scales = strip_scales + column % width;
+                if (packed)
+                    unpack(*packed, index * NR + column, true,
+                           [&](int64_t input, vf x) LAMBDA { store(weights + input * width, x); });
+                else if (column % width == 0)
+                    read_strip(strip, strip_scales, width, target, index, column, parts, count);
+                if (any_scales && !keep_levels)
+                    for (int64_t k = 0; k < inputs; k++)
+                        store(weights + k * width, load(weights + k * width) * load(scales));
+                if (gain) {
                     vf product{};
                     for (int64_t k = 0; k < inputs; k++) {
-                        product = fma(load(weights + k * NR), splat(mean[k]), product);
-                        store(weights + k * NR, load(weights + k * NR) * gain[k]);
+                        product = fma(load(weights + k * width), splat(mean[k]), product);
+                        store(weights + k * width, load(weights + k * width) * gain[k]);
                     }
                     store(mean_logits + index * NR + column, product);
                 }
-                for (int group = 0; group < panels.groups.count; group++)
-                    for (int column = 0; column < NR; column += W) {
-                        read_group(one_group,
-                                   panel + int64_t(group) * target.group_size * NR + column,
-                                   panels.groups.length(group), target.hadamard);
-                        write_group(f,
-                                    target.data + index * panels.bytes +
-                                        group * panels.group_bytes + 4 * column,
-                                    panels.steps(group), one_group,
-                                    keep_levels ? scales + column : nullptr);
-                    }
-            });
+                char* to = target.data + index * panels.bytes + 4 * column;
+                for (int group = 0; group < panels.groups.count; group++) {
+                    read_group(one_group, weights + int64_t(group) * target.group_size * width,
+                               width, panels.groups.length(group), target.hadamard);
+                    write_group(f, to + group * panels.group_bytes, panels.steps(group), one_group,
+                                keep_levels ? scales : nullptr);
+                }
+            }
+        };
+        parallel(pool, panels.count, (inputs + 1) * width * 4 + panels.groups.padded * sizeof(vf),
+                 pack_panel);
     });
 }

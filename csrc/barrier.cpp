@@ -17,7 +17,7 @@ bool barrier_wait(const Peers& peers) {
 
 #pragma GCC visibility push(default)
 
-extern "C" Status g3_meet(const Peers* peers) { return barrier_wait(*peers) ? OK : ABORTED; }
+extern "C" Status g3_barrier(const Peers* peers) { return barrier_wait(*peers) ? OK : ABORTED; }
 
 // Ends every wait, present and future. Any thread of any rank may call it.
 extern "C" void g3_abort(const Peers* peers) {

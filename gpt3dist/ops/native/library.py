@@ -25,7 +25,7 @@ _SIGNATURES = {
     "sample": (_I, [_P, _P, _I, _P, _I, _P]),
     "best": (_I, [_P, _P, _I, _P, _P, _P, _I, _P]),
     "logprobs": (_I, [_P, _P, _I, _P, _P, _I, _P]),
-    "meet": (_I, [_P]),
+    "barrier": (_I, [_P]),
     "abort": (None, [_P]),
     "read_memory": (_I, [_P, _P, _L]),
     "do_arithmetic": (_I, [_P, _I, _L, _P]),

@@ -40,7 +40,7 @@ class SharedGroup:
         return np.frombuffer(mapping, np.uint8)
 
     def barrier(self) -> None:
-        check(library().g3_meet(byref(self.peers)))
+        check(library().g3_barrier(byref(self.peers)))
 
     def abort(self) -> None:
         """Make every wait of every rank raise, now and from now on. Any thread may call this."""

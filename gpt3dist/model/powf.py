@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating]  # always fp32
 
 _BLOCK = 32  # two AVX-512 vectors; fixed, so that every rank gets the same table
 # SLEEF's minimax coefficients, highest power first.

@@ -186,7 +186,7 @@ def kernel_matmul(
 ) -> None:
     weight, scales, x_scales, group_size = matrix, None, None, 0
     if isinstance(matrix, Int8Matrix):
-        weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.run
+        weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.group_size
         x, x_scales = quantize(x, group_size, gpu)
     assert isinstance(weight, Tensor)
     (rows, width), (outputs, depth) = out.shape, weight.shape

@@ -126,7 +126,7 @@ def matvec(
     """Fills `out`, which is [1, width]."""
     weight, scales, group_size = matrix, None, 1
     if isinstance(matrix, Int8Matrix):
-        weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.run
+        weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.group_size
     assert isinstance(weight, Tensor)
     (outputs, stride), width = weight.shape, out.shape[1]
     depth = (x if isinstance(x, Tensor) else x.update).shape[1]

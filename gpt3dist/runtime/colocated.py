@@ -12,7 +12,7 @@ import threading
 from abc import ABC, abstractmethod
 from concurrent import futures
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -93,7 +93,7 @@ def _copied(
     shard = shard_of(settings, live.config, colocation.model.rank)
     tensors = {}
     for name, spec in canonical_tensors(live.config).items():
-        whole = lazy.whole(live.tensors[name])
+        whole = lazy.whole(cast(lazy.Stored, live.tensors[name]))
         if shard.holds(name):
             slices[name] = whole[shard.slices(spec.axes)].copy()
         tensors[name] = lazy.Lazy(spec.shape, whole.dtype, partial(_own_slice, slices, name))

@@ -61,7 +61,8 @@ class LiveModel:
             raise ValueError(
                 f"the vocabulary has {vocab_size} tokens, and the model {config.vocab_size} rows"
             )
-        stored: Any = dtype_name(tensors["layers.0.mlp.up.weight"].dtype)
+        weight: Any = tensors["layers.0.mlp.up.weight"]  # a live model is never quantized
+        stored: Any = dtype_name(weight.dtype)
         checkpoint = Checkpoint(config=dataclasses.replace(config, dtype=stored), tensors=tensors)
         return resized(checkpoint, vocab_size or config.vocab_size)
 

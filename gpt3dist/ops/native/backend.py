@@ -152,7 +152,7 @@ class NativeBackend:
     def kv_memory(self, shape: KVShape, pages: int) -> KVMemory:
         size = _NATIVE.page_bytes(shape, self.dtype, self.quantize)
         head_bytes = _NATIVE.kv_head_bytes(shape.head_size, self.dtype, self.quantize)
-        memory = allocate((pages + SPARE_PAGES) * size)
+        memory = allocate((pages + SPARE_PAGES) * size, small_end=SPARE_PAGES * size)
         return KVMemory(memory, pages, size, shape.heads * head_bytes)
 
     def compile(

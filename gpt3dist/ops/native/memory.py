@@ -15,16 +15,20 @@ _SMALL_START = 256 << 10  # in small pages, so that a buffer of a few rows stays
 _SLAB = 256 << 20
 
 
-def allocate(size: int) -> Bytes:
-    """Zeros, in huge pages where the system grants them. Freed, they go back to the system."""
+def allocate(size: int, small_end: int = 0) -> Bytes:
+    """Zeros, in huge pages where the system grants them. Freed, they go back to the system.
+
+    At least the last `small_end` bytes are in small pages, so that touching them costs no more.
+    """
     try:
         mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot reserve {size / 2**30:.2f} GiB: {error.strerror}") from error
     whole = np.frombuffer(mapping, np.uint8)
     start = -(whole.ctypes.data + _SMALL_START) % _HUGE_PAGE
+    huge = max(size - small_end - _SMALL_START, 0) if small_end else len(mapping)
     with contextlib.suppress(OSError):  # a kernel without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE, start + _SMALL_START)
+        mapping.madvise(mmap.MADV_HUGEPAGE, start + _SMALL_START, huge)
     return whole[start : start + size]
 
 

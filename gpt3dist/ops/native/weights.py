@@ -37,7 +37,7 @@ def padded_vector(values: Array) -> np.ndarray:
 
 def copy_table(weight: Weight, dtype: str, threads: int) -> np.ndarray:
     """An embedding that is only looked up needs no packing."""
-    table = allocate(math.prod(weight.shape) * np.dtype(dtype).itemsize)
+    table = allocate(math.prod(weight.shape) * np.dtype(dtype).itemsize, small_end=1)
     table = table.view(dtype).reshape(weight.shape)
 
     @np.errstate(over="ignore")  # an infinity is reported when it reaches the logits

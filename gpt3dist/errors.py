@@ -33,6 +33,12 @@ class ArgumentTypeError(NamedError, TypeError):
     """An argument is unknown, or its value has the wrong type."""
 
 
+class UnknownOptionError(ArgumentTypeError):
+    """`name` is what the caller wrote, and `argument` is the option that replaces it, if any."""
+
+    name: str | None = None
+
+
 class ArgumentMemoryError(NamedError, MemoryError):
     """An argument asks for more memory than there is."""
 
@@ -52,7 +58,7 @@ class EngineError(RuntimeError):
     """The engine cannot finish the work: a dead rank, a closed Generator, a NaN in the logits."""
 
 
-class ContextLengthError(ValueError):
+class ContextLengthError(ArgumentError):
     """A prompt does not fit the model's context."""
 
 

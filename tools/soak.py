@@ -164,9 +164,12 @@ async def load(
 
 
 @contextmanager
-def launched(model: str, tp: int) -> Iterator[tuple[psutil.Popen, int, Path]]:
+def launched(
+    model: str, tp: int, kv_memory: str | None
+) -> Iterator[tuple[psutil.Popen, int, Path]]:
     launcher = str(Path(__file__).with_name("serve.py"))
     command = [sys.executable, launcher, "--model", model, "--tp", str(tp), "--port", "0"]
+    command += ["--kv-memory", kv_memory] if kv_memory else []
     with tempfile.NamedTemporaryFile() as file, psutil.Popen(command, stderr=file) as server:
         try:
             log = Path(file.name)
@@ -180,13 +183,14 @@ def launched(model: str, tp: int) -> Iterator[tuple[psutil.Popen, int, Path]]:
                 server.kill()
 
 
-def still_held(port: int) -> float:
-    """KV pages and queue places."""
+def held_and_preempted(port: int) -> tuple[float, float]:
+    """KV pages and queue places that are still held, and the preemptions so far."""
     time.sleep(1)  # the last client to leave is noticed at the engine's next step
     with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as reply:
         families = text_string_to_metric_families(reply.read().decode())
     values = {family.name: family.samples[0].value for family in families if family.samples}
-    return values["gpt3dist_kv_pages_in_use"] + values["gpt3dist_sequences"]
+    held = values["gpt3dist_kv_pages_in_use"] + values["gpt3dist_sequences"]
+    return held, values["gpt3dist_preemptions"]
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -195,16 +199,22 @@ def still_held(port: int) -> float:
 @click.option("--streams", default=64)
 @click.option("--cases", "count", default=128, help="Distinct requests; each also runs alone.")
 @click.option("--tp", default=1)
-def main(model: str, minutes: float, streams: int, count: int, tp: int) -> None:
+@click.option("--kv-memory", help="A size that is small enough to force preemptions.")
+def main(
+    model: str, minutes: float, streams: int, count: int, tp: int, kv_memory: str | None
+) -> None:
     seconds = minutes * 60
-    with Generator(model, tp=tp) as generator, launched(model, tp) as (server, port, log):
+    with (
+        Generator(model, tp=tp, kv_memory=kv_memory) as generator,
+        launched(model, tp, kv_memory) as (server, port, log),
+    ):
         click.echo(f"running {count} requests alone, then the API, the server, the API", err=True)
         run = Run(make_cases(generator, count))
         # Before and after, which shows how far the machine's own speed drifts.
         measure_api = partial(api_speed, generator, run.cases, streams, min(seconds / 2, 90))
         before = measure_api()
         speed, memory = asyncio.run(load(run, server, port, streams, seconds))
-        held = still_held(port)
+        held, preemptions = held_and_preempted(port)
         server.terminate()
         status = server.wait(SILENCE_SECONDS)
         complaints = [line for line in log.read_text().splitlines() if line[:5] != "info:"]
@@ -227,6 +237,7 @@ def main(model: str, minutes: float, streams: int, count: int, tp: int) -> None:
             growth <= MOST_GROWTH
         ),
         f"KV pages and queue places still held: {held:g}": not held,
+        f"preemptions: {preemptions:,.0f}": bool(preemptions) or not kv_memory,
         f"throughput: {speed:,.0f} tokens/s, {share:.1%} of the API's ({before:,.0f} before, "
         f"{after:,.0f} after)": share >= LEAST_SPEED,
     }

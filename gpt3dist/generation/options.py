@@ -18,7 +18,13 @@ from gpt3dist.arguments import (
     several,
     shown,
 )
-from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError, add_context
+from gpt3dist.errors import (
+    Argument,
+    ArgumentError,
+    ArgumentTypeError,
+    UnknownOptionError,
+    add_context,
+)
 from gpt3dist.generation.tools import check_tool_choice, check_tools, plain_json
 from gpt3dist.text.tokenizer import utf8
 
@@ -244,12 +250,14 @@ _OVERRIDDEN = {
 
 def unknown_option(name: Any, typed: str | None = None) -> ArgumentTypeError:
     message = f"unknown option {typed or shown(name)}"
+    error = UnknownOptionError(message)
     if name in OTHERS_NAMES:
         ours, difference = OTHERS_NAMES[name]
-        return ArgumentTypeError(f"{message}; use ", Argument(ours), difference)
-    if close := difflib.get_close_matches(str(name), OPTIONS, 1):
-        return ArgumentTypeError(f"{message}; did you mean {close[0]}?")
-    return ArgumentTypeError(message)
+        error = UnknownOptionError(f"{message}; use ", Argument(ours), difference)
+    elif close := difflib.get_close_matches(str(name), OPTIONS, 1):
+        error = UnknownOptionError(f"{message}; did you mean {close[0]}?")
+    error.name = str(name)
+    return error
 
 
 def check_scoring(names: Iterable[str]) -> None:

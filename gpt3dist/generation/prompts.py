@@ -66,8 +66,10 @@ def encode_prompt(
     if len(tokens) + room > facts.max_positions:
         consequence = "leaves no room in" if room else "does not fit"
         raise ContextLengthError(
-            f"the prompt has {len(tokens)} tokens, which {consequence} the model's context of "
-            f"{facts.max_positions}"
+            "the ",
+            Argument("prompt"),
+            f" has {len(tokens)} tokens, which {consequence} the model's context of "
+            f"{facts.max_positions}",
         )
     if not tokens:
         tokens = [token for token in (facts.bos_id, *facts.eos_ids) if token is not None][:1]
@@ -117,7 +119,9 @@ def _tokenizer_for(facts: ModelFacts, prompt: str | list[Any]) -> Tokenizer:
     # Tokenizing is skipped only where it would be slow and could not succeed.
     if size > 1 << 15 and (fewest := size // tokenizer.max_piece_bytes) > facts.max_positions:
         raise ContextLengthError(
-            f"the prompt has at least {fewest} tokens, which is more than the model's context of "
-            f"{facts.max_positions}"
+            "the ",
+            Argument("prompt"),
+            f" has at least {fewest} tokens, which is more than the model's context of "
+            f"{facts.max_positions}",
         )
     return tokenizer

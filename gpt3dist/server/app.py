@@ -11,13 +11,15 @@ from aiohttp.typedefs import Handler, Middleware
 from prometheus_client.exposition import choose_encoder
 
 from gpt3dist.generator import Generator
-from gpt3dist.server.errors import as_http_error
+from gpt3dist.server.errors import HTTPError, as_http_error
 from gpt3dist.server.guards import check_api_key, check_bearer, check_host
 from gpt3dist.server.limits import Limits
-from gpt3dist.server.megatron import MegatronCall
+from gpt3dist.server.megatron import MegatronCall, MegatronCompletionCall
 from gpt3dist.server.model import ServedModel
 from gpt3dist.server.openai import ChatCall, CompletionCall
+from gpt3dist.server.responses import ResponsesCall
 from gpt3dist.server.service import Service
+from gpt3dist.server.tokenizing import detokenize, tokenize
 
 SERVICE = web.AppKey("service", Service)
 
@@ -49,8 +51,12 @@ def create_app(
     )
     app[SERVICE] = service
     app.router.add_put("/api", partial(service.answer, MegatronCall))
+    app.router.add_post("/completions", partial(service.answer, MegatronCompletionCall))
     app.router.add_post("/v1/completions", partial(service.answer, CompletionCall))
     app.router.add_post("/v1/chat/completions", partial(service.answer, ChatCall))
+    app.router.add_post("/v1/responses", partial(service.answer, ResponsesCall))
+    app.router.add_post("/tokenize", partial(service.convert, tokenize))
+    app.router.add_post("/detokenize", partial(service.convert, detokenize))
     app.router.add_get("/v1/models", _models)
     app.router.add_get("/v1/models/{name:.+}", _model)
     app.router.add_get("/health", _health)
@@ -114,7 +120,9 @@ async def _models(request: web.Request) -> web.Response:
 async def _model(request: web.Request) -> web.Response:
     card = _card(request)
     if request.match_info["name"] != card["id"]:
-        raise web.HTTPNotFound(text=f"the model here is {card['id']}")
+        raise HTTPError(
+            404, f"the model here is {card['id']}", param="model", code="model_not_found"
+        )
     return web.json_response(card)
 
 

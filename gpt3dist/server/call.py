@@ -1,17 +1,20 @@
 """What the routes have in common: a checked request, and the work that it asks for."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpt3dist.arguments import Kind
 from gpt3dist.generation.records import Completion, Score
 from gpt3dist.server.model import ServedModel
 
+if TYPE_CHECKING:
+    from gpt3dist.server.job import Job
 
-def read(body: Mapping[str, Any], name: str, kind: Kind, default: Any = None) -> Any:
-    return kind.check(name, body[name]) if name in body else default
+
+def event(data: dict[str, Any]) -> str:
+    return f"data: {json.dumps(data)}\n\n"
 
 
 @dataclass
@@ -35,7 +38,8 @@ class Call(ABC):
     model: ServedModel
     prompts: list[Any]  # as sent
     options: dict[str, Any]
-    may_log = True
+    may_log, stream = True, False
+    field_names: Mapping[str, str] = {}  # the request's, for options that go by another name here
 
     @property
     def width(self) -> int:
@@ -49,3 +53,10 @@ class Call(ABC):
     def reply(
         self, work: Work, scores: list[Score], completions: list[Completion]
     ) -> dict[str, Any]: ...
+
+    def events(self, work: Work, job: "Job") -> AsyncIterator[str]:
+        """In place of `reply`, if `stream` is set."""
+        raise NotImplementedError
+
+    def error_event(self, body: dict[str, Any]) -> str:
+        return event(body)

@@ -53,7 +53,7 @@ async def read_object(request: web.Request, seconds: float) -> dict[str, Any]:
     except RecursionError:
         raise HTTPError(400, "the body is nested too deeply") from None
     except (ValueError, web.RequestPayloadError) as error:
-        raise HTTPError(400, f"the body is not valid JSON: {error}") from None
+        raise HTTPError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise HTTPError(400, "the body must be a JSON object")
     return body

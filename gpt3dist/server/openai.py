@@ -7,42 +7,28 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator
 from typing import Any
 
-from gpt3dist.arguments import FLAG, integer
-from gpt3dist.generation.options import CONSTRAINTS, MAX_TOP_LOGPROBS
+from gpt3dist.generation.options import CONSTRAINTS, PROMPT_OPTIONS
 from gpt3dist.generation.records import Chunk, Completion, Score
-from gpt3dist.server.call import Call, Work, read
+from gpt3dist.server.bodies import Json, without_nulls
+from gpt3dist.server.call import Call, Work, event
 from gpt3dist.server.job import Job
 from gpt3dist.server.model import ServedModel
-from gpt3dist.server.openai_choices import ChatChoice, Json, Part, TextChoice
-from gpt3dist.server.openai_fields import plain_messages, shared_options
+from gpt3dist.server.openai_bodies import ChatBody, ChoicesBody, CompletionBody
+from gpt3dist.server.openai_choices import ChatChoice, Part, TextChoice
 
-_COUNT_NAMES = "max_tokens", "max_completion_tokens", "max_new_tokens"
 _COMPLETION_TOKENS = 16  # OpenAI's default
-
-
-def event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
 
 
 class OpenAICall(Call):
     _id_prefix: str
     _objects: tuple[str, str]  # the names of a whole reply and of a chunk
-    _fewest_tokens: int
 
-    def __init__(self, model: ServedModel, body: Json) -> None:
-        self.model = model
-        fields = {name: value for name, value in body.items() if value is not None}
-        self.stream: bool = FLAG.check("stream", fields.pop("stream", False))
-        if not isinstance(stream_options := fields.pop("stream_options", {}), dict):
-            raise ValueError("stream_options must be an object")
-        self._stream_usage = stream_options.get("include_usage")
-        kind = integer(self._fewest_tokens)
-        counts = {kind.check(name, fields.pop(name)) for name in _COUNT_NAMES if name in fields}
-        if len(counts) > 1:
-            raise ValueError(f"{', '.join(_COUNT_NAMES)} mean the same; give one of them")
-        self._count = min(counts, default=None)
-        self._take(fields)
-        self.options = model.with_defaults({"n": 1} | shared_options(fields))
+    def __init__(self, model: ServedModel, request: ChoicesBody, **options: Any) -> None:
+        self.model, self.stream, self._count = model, request.stream, request.count()
+        self._stream_usage = request.stream_options and request.stream_options.include_usage
+        self.options = model.with_defaults({"n": 1} | request.options(**options))
+        if request.response_format:
+            self.field_names = {"json_schema": "response_format"}
         self._n: int = self.options["n"]
 
     def reply(self, work: Work, scores: list[Score], completions: list[Completion]) -> Json:
@@ -88,17 +74,19 @@ class OpenAICall(Call):
         return [Chunk("", [], logprobs, "length")] * (len(work.prompts) * self._n)
 
     @abstractmethod
-    def _take(self, fields: Json) -> None:
-        """Remove the route's own fields, or put options in their place."""
-
-    @abstractmethod
     def _choice(
         self, work: Work, scores: list[Score], owner: int, sample: int
     ) -> TextChoice | ChatChoice: ...
 
 
 class CompletionCall(OpenAICall):
-    _id_prefix, _objects, _fewest_tokens = "cmpl", ("text_completion", "text_completion"), 0
+    _id_prefix, _objects = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, model: ServedModel, body: Json) -> None:
+        request = CompletionBody.parse(without_nulls(body))
+        self.prompts, self._echo = request.prompts(), request.echo
+        wanted = None if request.logprobs is None else True
+        super().__init__(model, request, logprobs=wanted, top_logprobs=request.logprobs)
 
     def prepare(self) -> Work:
         prompts = self.model.encode(self.prompts, self.model.generator.encode)
@@ -110,20 +98,6 @@ class CompletionCall(OpenAICall):
             options = options | {"max_new_tokens": count}
         return Work(prompts, options, count, score=self._echo and "logprobs" in options)
 
-    def _take(self, fields: Json) -> None:
-        match prompt := fields.pop("prompt", None):
-            case str() | [int(), *_]:
-                self.prompts = [prompt]
-            case [str() | [int(), *_], *_]:
-                self.prompts = list(prompt)
-            case _:
-                raise ValueError("prompt must be a string, token ids, or a list of either")
-        self._echo: bool = FLAG.check("echo", fields.pop("echo", False))
-        if "top_logprobs" in fields:
-            raise ValueError("top_logprobs is for chat; here logprobs is the number to return")
-        if (count := read(fields, "logprobs", integer(0, MAX_TOP_LOGPROBS))) is not None:
-            fields.update(logprobs=True, top_logprobs=count)
-
     def _choice(self, work: Work, scores: list[Score], owner: int, sample: int) -> TextChoice:
         sent, score = self.prompts[owner], scores[owner] if scores else None
         text = sent if isinstance(sent, str) else None
@@ -133,21 +107,28 @@ class CompletionCall(OpenAICall):
 
 
 class ChatCall(OpenAICall):
-    _id_prefix, _fewest_tokens = "chatcmpl", 1
-    _objects = "chat.completion", "chat.completion.chunk"
+    _id_prefix, _objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, model: ServedModel, body: Json) -> None:
+        request = ChatBody.parse(without_nulls(body))
+        self.prompts = [[message.plain() for message in request.messages]]
+        super().__init__(model, request)
+        self.field_names = {**self.field_names, "prompt": "messages"}
 
     def prepare(self) -> Work:
-        allowed = self.options.get("allow_special_tokens", False)
-        prompt = self.model.generator.encode(self.prompts[0], allow_special_tokens=allowed)
-        count = self._count or self.model.most_new_tokens(len(prompt), self.options)
-        options = self.options | {"max_new_tokens": count}
-        return Work([prompt], options, count, score=False, open_ended=self._count is None)
-
-    def _take(self, fields: Json) -> None:
-        self.prompts = [plain_messages(fields.pop("messages", None))]
+        return chat_work(self.model, self.prompts[0], self.options, self._count)
 
     def _choice(self, work: Work, scores: list[Score], owner: int, sample: int) -> ChatChoice:
         return ChatChoice(self.model, sample, "delta" if self.stream else "message")
+
+
+def chat_work(model: ServedModel, messages: list[Json], options: Json, count: int | None) -> Work:
+    prompt = model.generator.encode(
+        messages, **{name: options.get(name) for name in PROMPT_OPTIONS}
+    )
+    most = count or model.most_new_tokens(len(prompt), options)
+    options = options | {"max_new_tokens": most}
+    return Work([prompt], options, most, score=False, open_ended=count is None)
 
 
 def _usage(work: Work, generated: int) -> dict[str, Any]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from gpt3dist.generation.records import Chunk, Completion, Score, TopLogprobs
+from gpt3dist.server.bodies import Json
 from gpt3dist.server.model import ServedModel
 from gpt3dist.text import Detokenizer
 
-Json = dict[str, Any]
 Part = Chunk | Completion
 
 _REASONS = {None: None, "eos": "stop", "stop": "stop", "length": "length"}
@@ -29,9 +28,16 @@ class ChatChoice:
     def __init__(self, model: ServedModel, index: int, key: str) -> None:
         self._model, self._index, self._key = model, index, key
         self._role = {"role": "assistant"}  # said once
+        self._has_calls = False
 
     def add(self, part: Part) -> Json:
-        message, self._role = {**self._role, "content": part.text}, {}
+        message: Json = {**self._role, "content": part.text}
+        self._role = {}
+        if part.reasoning:  # clients know it by one name or the other
+            message["reasoning"] = message["reasoning_content"] = part.reasoning
+        if part.tool_calls:
+            message |= {"content": part.text or None, "tool_calls": part.tool_calls}
+            self._has_calls = True
         logprobs = None
         if part.logprobs is not None:
             content = [
@@ -39,7 +45,10 @@ class ChatChoice:
                 for token, logprob, others in _entries(part, part.tokens)
             ]
             logprobs = {"content": content}
-        return _choice(self._index, part, {self._key: message}, logprobs)
+        choice = _choice(self._index, part, {self._key: message}, logprobs)
+        if self._has_calls and part.finish_reason == "eos":
+            choice["finish_reason"] = "tool_calls"
+        return choice
 
     def _token(self, token: int, logprob: float) -> Json:
         model = self._model

@@ -1,12 +1,12 @@
 """Writing replies to clients that may have stopped reading."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from aiohttp import web
 
 from gpt3dist.server.errors import as_http_error
-from gpt3dist.server.openai import event
 
 _SLICE_BYTES = 1 << 16  # each must be taken in time, so a slow reader differs from a stalled one
 
@@ -20,7 +20,10 @@ async def send_json(request: web.Request, data: bytes, patience: float) -> web.S
 
 
 async def send_events(
-    request: web.Request, events: AsyncIterator[str], patience: float
+    request: web.Request,
+    events: AsyncIterator[str],
+    error_event: Callable[[dict[str, Any]], str],
+    patience: float,
 ) -> web.StreamResponse:
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
@@ -31,7 +34,7 @@ async def send_events(
     except ConnectionError:
         raise
     except Exception as error:  # the status has been sent
-        await _write(response, event(as_http_error(error).body(request)).encode(), patience)
+        await _write(response, error_event(as_http_error(error).body(request)).encode(), patience)
     return response
 
 

@@ -11,18 +11,19 @@ from typing import Any
 
 from aiohttp import web
 
+from gpt3dist.errors import NamedError
 from gpt3dist.generation.options import CONSTRAINTS
 from gpt3dist.server.call import Call, Work
-from gpt3dist.server.errors import HTTPError
+from gpt3dist.server.errors import HTTPError, as_http_error
 from gpt3dist.server.guards import read_object
 from gpt3dist.server.job import Job, StreamNotifier
 from gpt3dist.server.limits import Limits
 from gpt3dist.server.metrics import Metrics
 from gpt3dist.server.model import ServedModel
-from gpt3dist.server.openai import OpenAICall
 from gpt3dist.server.sending import send_events, send_json
 
 Parse = Callable[[ServedModel, dict[str, Any]], Call]
+Convert = Callable[[ServedModel, dict[str, Any]], dict[str, Any]]
 
 _log = logging.getLogger(__package__)
 
@@ -56,6 +57,10 @@ class Service:
             with self._holding(len(call.prompts) * call.width - 1):
                 try:
                     return await self._run(request, call, job)
+                except NamedError as error:
+                    failure = as_http_error(error)
+                    failure.param = call.field_names.get(failure.param or "", failure.param)
+                    raise failure from error
                 finally:
                     job.cancel()
                     self.metrics.generated_tokens.inc(job.generated)
@@ -63,16 +68,26 @@ class Service:
                     if job.first_chunk_at:
                         self.metrics.first_chunk_seconds.observe(job.first_chunk_at - started)
 
+    async def convert(self, function: Convert, request: web.Request) -> web.StreamResponse:
+        """For the routes that need only the tokenizer."""
+        self.check_health()
+        in_thread, patience = asyncio.get_running_loop().run_in_executor, self.limits.stall_seconds
+        with self._holding(1):
+            body = await read_object(request, patience)
+            reply = await in_thread(self._workers, lambda: json.dumps(function(self.model, body)))
+            return await send_json(request, reply.encode(), patience)
+
     def close(self) -> None:
         for pool in (self._workers, self._compilers):
             pool.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, request: web.Request, call: Call, job: Job) -> web.StreamResponse:
         in_thread, patience = asyncio.get_running_loop().run_in_executor, self.limits.stall_seconds
-        pool = self._compilers if call.options.keys() & CONSTRAINTS else self._workers
-        if isinstance(call, OpenAICall) and call.stream:
+        compiles = call.options.keys() & CONSTRAINTS or call.options.get("tools")
+        pool = self._compilers if compiles else self._workers
+        if call.stream:
             work = await in_thread(pool, self._submit, call, job, True)
-            return await send_events(request, call.events(work, job), patience)
+            return await send_events(request, call.events(work, job), call.error_event, patience)
         work = await in_thread(pool, self._submit, call, job, False)
         results = await job.scores(), await job.completions()
         reply = await in_thread(self._workers, lambda: json.dumps(call.reply(work, *results)))

@@ -26,6 +26,7 @@ from gpt3dist.text.messages import (
     plain_messages,
     shorten_call_ids,
     with_calls_as_content,
+    with_results_as_user,
     with_tools_as_content,
 )
 from gpt3dist.text.settings import Settings
@@ -107,6 +108,8 @@ class ChatTemplate:
         messages, variables = chat.messages, dict(chat.variables)
         if any("tool_calls" in m for m in messages) and not _READS_CALLS.search(self._source):
             messages = [with_calls_as_content(m, self.call_markers or PLAIN_CALL) for m in messages]
+            if not self._tools_variable:
+                messages = with_results_as_user(messages)
         if tools := variables.pop("tools", None):
             if self._tools_variable:
                 variables[self._tools_variable] = tools

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from gpt3dist.text.markers import CallMarkers
@@ -70,6 +71,18 @@ def with_calls_as_content(message: Json, markers: CallMarkers) -> Json:
     separator = markers.separator[0] if markers.separator else f"\n{markers.trigger[0]}"
     text = markers.trigger[0] + markers.opening[0] + separator.join(calls) + markers.closing[0]
     return message | {"content": f"{message['content']}\n{text}" if message["content"] else text}
+
+
+def with_results_as_user(messages: list[Json]) -> list[Json]:
+    """For templates that know no role "tool". Some insist that turns alternate, so results join."""
+    turns: list[Json] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = "\n".join(f"The function returned: {m.get('content', '')}" for m in run)
+            turns.append({"role": "user", "content": results})
+        else:
+            turns += run
+    return turns
 
 
 def with_tools_as_content(messages: list[Json], tools: list[Json]) -> list[Json]:

@@ -28,7 +28,7 @@ def test_sampling_equals_the_api(client, tiny, fields, options):
     status, reply = client.put(
         prompts=prompts, tokens_to_generate=9, random_seed=3, logprobs=True, **fields
     )
-    assert status == 200 and reply.keys() == {"text", "segments", "logprobs"}
+    assert status == 200 and reply.keys() == {"text", "segments", "tokens", "logprobs"}
     wanted = tiny.generate(prompts, max_new_tokens=9, seed=3, logprobs=True, **options)
     for i, (prompt, completion) in enumerate(zip(prompts, wanted, strict=True)):
         assert reply["text"][i] == prompt + completion.text
@@ -36,11 +36,21 @@ def test_sampling_equals_the_api(client, tiny, fields, options):
         assert reply["logprobs"][i] == tiny.score(prompt)[0].logprobs + completion.logprobs
 
 
+def test_the_completions_route(client, tiny):
+    body = {"prompt": [*b"hi"], "max_tokens": 4, "temperature": 0, "seed": -1, "top_p": 0}
+    [choice] = client.ask("POST", "/completions", body | {"echo": True})[1]["choices"]
+    [found] = tiny.generate("hi", max_new_tokens=4, temperature=0, logprobs=True)
+    assert choice["text"] == f"hi{found.text}"
+    logprobs = [None, *tiny.score("hi")[0].logprobs, *found.logprobs]
+    assert choice["logprobs"]["token_logprobs"] == logprobs
+
+
 def test_scoring_and_add_bos(client, tiny):
     _, reply = client.put(prompts=["hi", ""], tokens_to_generate=0, logprobs=True, add_BOS=True)
     assert reply == {
         "text": [f"{END}hi", END],
         "segments": [[END, "h", "i"], [END]],
+        "tokens": [[256, *b"hi"], [256]],
         "logprobs": [tiny.score([[256, *b"hi"]])[0].logprobs, []],
     }
     assert client.put(prompts=["hi"], tokens_to_generate=1)[1]["logprobs"] is None

@@ -19,7 +19,6 @@ with Generator("openai-community/gpt2") as generator:
         [f"{HEADER}Landmark: {query}\nCity:" for query in QUERIES],
         choices=CATALOGUE,
         n=3,
-        length_penalty=0,  # rank by the probability of the whole entry
         ignore_eos=True,  # an entry is closed by a newline, as in the header
         stop_token_ids=[newline],
     )

@@ -264,6 +264,9 @@ class Generator:
             check_scoring(check_options(given))
         params = SamplingParams(make_options(given, {} if scoring else facts.defaults), facts)
         options, requests = params.options, []
+        if params.excludes_by_prompt and len(options.exclude) != len(prompts):
+            problem = f" has {len(options.exclude)} lists for {len(prompts)} prompts"
+            raise ArgumentError(Argument("exclude"), problem)
         by_default = given.get("max_new_tokens") is None
         has_grammar = params.has_tools or (params.constraint and options.choices is None)
         if params.has_tools and not (prompts or scoring):  # a check of the options alone

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from gpt3dist.arguments import DTYPES
+from gpt3dist.generation.constraints.catalogue import Catalogue
 from gpt3dist.generation.options import OPTIONS, Options, check_scoring, make_options
 from gpt3dist.runtime.settings import BACKENDS
 
@@ -78,7 +79,12 @@ def option_flags(command: Command) -> Command:
 
     @functools.wraps(command)
     def checked(options: dict[str, Any], score: bool, **others: Any) -> Any:
-        if path := options.pop("choices_file", None):
+        if (path := options.pop("choices_file", "")).lower().endswith(".npy"):
+            catalogue = Catalogue.read(path)
+            options["choices"] = (
+                (*options["choices"], *catalogue) if "choices" in options else catalogue
+            )
+        elif path:
             lines = filter(str.strip, _text_of(path).split("\n"))
             options["choices"] = (*options.get("choices", ()), *lines)
         if score:
@@ -90,7 +96,10 @@ def option_flags(command: Command) -> Command:
     for option in dataclasses.fields(Options):
         flags[option.name] = _described(option)
         if option.name == "choices":
-            flags["choices_file"] = {"metavar": "FILE", "help": "Allowed outputs, one a line."}
+            flags["choices_file"] = {
+                "metavar": "FILE",
+                "help": "Choices, one a line, or ids as .npy.",
+            }
     scoring = click.option("--score", is_flag=True, help="Score the prompts; generate nothing.")
     return scoring(_gathered("options", flags)(checked))
 

@@ -12,6 +12,7 @@ import click
 from gpt3dist import server
 from gpt3dist.cli.flags import flag, generator_flags
 from gpt3dist.cli.reporting import note_loading
+from gpt3dist.generation.constraints.catalogue import Catalogue
 from gpt3dist.generation.options import OPTIONS
 from gpt3dist.generator import Generator
 from gpt3dist.runtime.settings import launched_rank
@@ -22,6 +23,15 @@ def _limit_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         help = f"{limit.metadata['help']}  [default: {limit.default}]"
         click.option(flag(limit.name), type=limit.type, default=limit.default, help=help)(command)
     return command
+
+
+def _catalogues(given: tuple[str, ...]) -> dict[str, Catalogue]:
+    catalogues = {}
+    for name, _, path in (text.partition("=") for text in given):
+        if not (name and path) or name in catalogues:
+            raise ValueError("--catalogue takes NAME=FILE, and each name once")
+        catalogues[name] = Catalogue.read(os.path.expanduser(path))
+    return catalogues
 
 
 @click.command()
@@ -36,6 +46,9 @@ def _limit_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("--name", help="The model's name in replies.  [default: --model]")
 @click.option("--log-prompts", is_flag=True, help="Write each request's prompts to the log.")
 @click.option("--ignore-settings", multiple=True, help=OPTIONS["ignore_settings"]["help"])
+@click.option(
+    "--catalogue", multiple=True, metavar="NAME=FILE", help="Choices that requests ask for by name."
+)
 @_limit_flags
 @generator_flags()
 def serve(
@@ -45,6 +58,7 @@ def serve(
     name: str | None,
     log_prompts: bool,
     ignore_settings: tuple[str, ...],
+    catalogue: tuple[str, ...],
     engine: dict[str, Any],
     **given_limits: Any,
 ) -> None:
@@ -61,6 +75,7 @@ def serve(
 
     # The port is taken before the model loads. torchrun's other ranks never serve.
     leads = launched_rank() == 0
+    catalogues = _catalogues(catalogue if leads else ())
     with (
         server.listen(host, port) if leads else contextlib.nullcontext() as listener,
         Generator(**engine) as generator,
@@ -75,4 +90,5 @@ def serve(
             limits=limits,
             log_prompts=log_prompts,
             ignore_settings=ignore_settings,
+            catalogues=catalogues,
         )

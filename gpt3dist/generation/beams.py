@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from gpt3dist.generation.constraints import Constraint
+from gpt3dist.generation.constraints.catalogue import Catalogue
+from gpt3dist.generation.constraints.remaining import without_texts
 from gpt3dist.generation.executor import RopeSwitch
 from gpt3dist.generation.group import SequenceGroup, check_finished, no_token_error
 from gpt3dist.generation.hypotheses import BeamHypotheses
@@ -61,6 +63,10 @@ class BeamGroup(SequenceGroup):
         # Enough that the beam stays full even if each beam's every end token is among the best.
         self._candidates = max(2, 1 + len(self.params.end_ids)) * self.width
         self._output = Output(request)
+        # Under a pattern or schema, a search that ends with fewer than n texts runs again.
+        self._is_grammar = options.regex is not None or options.json_schema is not None
+        self._constraint, self._found = request.constraint, 0  # of this run; texts before it
+        self._first_rope = self._rope_length, self.horizon
         # Scores only fall, so in the last step of a wide search for few results, the leading beams
         # go first and usually rule out the trailing ones. That saves time only where rows cost
         # time, under a constraint the score does not rank alone, and a bias can raise it.
@@ -137,18 +143,20 @@ class BeamGroup(SequenceGroup):
         else:
             self._beams = []
         if not self._beams:
-            self._finish()
+            if not self._search_again():
+                self._finish()
             return
         first = len(self.prompt) // PAGE_TOKENS
         live = self._tables[:, first:].ravel().tolist()
         if self._trailing:
             live += self._trailing_tables[:, first:].ravel().tolist()
         self.kv.free(self, self._prompt_table.pages[:first], live)
-        if self.request.on_chunk:
+        # A further run could find a better text, which only a single result rules out.
+        if self.request.on_chunk and not (self._may_search_again() and self.params.options.n > 1):
             self._stream()
 
     def _begin(self, step: SchedulerOutput, row: int, pages: array) -> None:
-        self._beams = [_Beam(0, ints(), 0.0, [], self.params.constraint, b"")]
+        self._beams = [_Beam(0, ints(), 0.0, [], self._constraint, b"")]
         self._tables, self._rows = np.array([pages], np.int32), [row]
         self.request_tokens(step)
 
@@ -226,8 +234,31 @@ class BeamGroup(SequenceGroup):
         kept.add((beam, reason), beam.score, len(beam.tokens), text)
 
     def _text(self, beam: _Beam, reason: FinishReason) -> bytes:
-        spelling = self.params.facts.need_tokenizer("a constraint").spelling
-        return b"".join(map(spelling, beam.tokens[:-1] if reason == "eos" else beam.tokens))
+        tokens = beam.tokens[:-1] if reason == "eos" else beam.tokens
+        choices = self.params.options.choices
+        if isinstance(choices, Catalogue) and len(choices.lengths):  # ids need not spell anything
+            return tokens.tobytes()
+        return b"".join(map(self.params.facts.need_tokenizer("a constraint").spelling, tokens))
+
+    def _may_search_again(self) -> bool:
+        return self._is_grammar and len(self._hypotheses) < self.params.options.n
+
+    def _search_again(self) -> bool:
+        """Start over from the prompt without the texts found, if the last run added any."""
+        params, count = self.params, len(self._hypotheses)
+        if not self._may_search_again() or count == self._found:
+            return False
+        texts = {self._text(*ended) for _, ended in self._hypotheses.best(count)}
+        cut = {self._text(*ended) for _, ended in self._cut_short.best(params.options.n)}
+        if len(texts | cut) >= params.options.n:
+            return False
+        assert params.constraint and params.facts.tokenizer
+        rest = without_texts(params.constraint, texts, params.facts.tokenizer, [*params.end_ids])
+        if rest:
+            self._constraint, self._found, self._rows = rest, count, ()
+            self._rope_length, self.horizon = self._first_rope
+            self.free()
+        return rest is not None
 
     def _stream(self) -> None:
         """Send the tokens that every possible winner begins with."""

@@ -25,6 +25,7 @@ from gpt3dist.errors import (
     UnknownOptionError,
     add_context,
 )
+from gpt3dist.generation.constraints.catalogue import MAX_CHOICES, Catalogue, freeze_choices
 from gpt3dist.generation.tools import check_tool_choice, check_tools, plain_json
 from gpt3dist.text.tokenizer import utf8
 
@@ -62,11 +63,17 @@ def _bad_word(name: str, value: Any) -> str | tuple[int, ...]:
     return _TOKENS.check(name, value)
 
 
-def _choices(name: str, value: Any) -> tuple[str, ...]:
-    """The entries are checked when they are compiled. A tuple stays the same object."""
-    listed = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
-    require(listed, TypeError, name, "a list of strings", value)
-    return tuple(value)
+def _choices(name: str, value: Any) -> Catalogue | tuple[str, ...]:
+    return freeze_choices(value)
+
+
+def _exclude(name: str, value: Any) -> tuple[int, ...] | tuple[tuple[int, ...], ...]:
+    """One list of indices, or one for each prompt."""
+    indices = several(integer(0), MAX_CHOICES)
+    rows = several(Kind(object, lambda _, row: row), MAX_CHOICES).check(name, value)
+    if any(isinstance(row, Iterable) and not isinstance(row, str) for row in rows):
+        return tuple(indices.check(name, row) for row in rows)
+    return indices.check(name, rows)
 
 
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
@@ -132,7 +139,7 @@ class Options:
         None, integer(1, MAX_WIDTH), "beams", "Search with this many beams instead of sampling."
     )
     length_penalty: float = _option(
-        1.0, number(-50, 50), "beams", "A score is the log-probability / length ** this."
+        1.0, number(-50, 50), "beams", "A score is log-probability / length ** this; 0 for choices."
     )
     early_stopping: bool | str = _option(
         False, Kind(str, _early_stopping), "beams", "When the search ends: false, true or never."
@@ -173,8 +180,11 @@ class Options:
     top_logprobs: int = _option(
         0, integer(0, MAX_TOP_LOGPROBS), "both", "Return the top log-probabilities too."
     )
-    choices: tuple[str, ...] | None = _option(
+    choices: Catalogue | tuple[str, ...] | None = _option(  # noqa: RUF009  (a field)
         None, Kind(str, _choices, repeated=True), "both", "An allowed output."
+    )
+    exclude: tuple[Any, ...] = _option(
+        (), Kind(int, _exclude, repeated=True), "both", "The index of a choice to leave out."
     )
     regex: str | None = _option(None, instance(str, "a string"), "both", "Match this pattern.")
     json_schema: Mapping[str, Any] | str | None = _option(
@@ -293,6 +303,10 @@ def make_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Optio
     }
     if not inherited.get("temperature", 1) and checked.keys() & {"top_k", "top_p", "min_p"}:
         del inherited["temperature"]  # a filter asks for sampling, even from a greedy checkpoint
+    if "choices" not in checked and checked.get("exclude"):
+        raise ArgumentError(Argument("exclude"), " needs ", Argument("choices"))
+    if "choices" in checked and "length_penalty" not in checked and unused == "sampling":
+        inherited["length_penalty"] = 0  # or entries of more tokens would beat likelier ones
     if checked.keys() & CONSTRAINTS:  # a default must not cut or hide the text that was asked for
         longest = sys.maxsize if "choices" in checked else GRAMMAR_NEW_TOKENS
         checked = {"max_new_tokens": longest, "skip_special_tokens": False} | checked

@@ -19,6 +19,7 @@ class Completion:
     top_logprobs: list[TopLogprobs] | None = None
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None  # as in a message of OpenAI's
+    choice: int | None = None  # the index in `choices` of the entry that the tokens are
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Chunk:
     score: float | None = None  # on a beam search's last chunk
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None  # as in a delta of OpenAI's
+    choice: int | None = None  # on the last chunk
 
 
 @dataclass(slots=True)

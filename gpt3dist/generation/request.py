@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any
 
+from gpt3dist.generation.constraints.choices import Choices
 from gpt3dist.generation.records import Chunk, Completion, FinishReason, TopLogprobs
 from gpt3dist.generation.sampling_params import SamplingParams
 from gpt3dist.generation.stopping import TextStream
@@ -29,6 +30,7 @@ class Request:
         self.prompt, self.params, self.index, self.scoring = prompt, params, index, scoring
         room = params.facts.max_positions - len(prompt)
         self.max_new_tokens = 0 if scoring else min(params.max_new_tokens, room)  # new tokens
+        self.constraint = params.constraint_for(index)  # its first state
         self.on_chunk: Callable[[Chunk], None] | None = None
         self.future: Future[list[Any]] = Future()
         self.future.add_done_callback(_announce_cancelled)
@@ -89,6 +91,8 @@ class Output:
         self, tokens: Sequence[int], reason: FinishReason, score: float | None = None
     ) -> Completion:
         chunk = self._chunk(tokens, reason, score)
+        if isinstance(choices := self._request.constraint, Choices) and reason != "stop":
+            chunk.choice = choices.index_of(tokens)
         if self._on_chunk:
             self._on_chunk(chunk)
         logprobs, top_logprobs = self._extras(0)
@@ -99,6 +103,7 @@ class Output:
         if self._parser:
             completion.reasoning = "".join(self._reasoning) or None
             completion.tool_calls = self._parser.calls or None
+        completion.choice = chunk.choice
         return completion
 
     def _chunk(

@@ -35,7 +35,7 @@ class Sequence:
         self.row = self.next_row = 0  # its first output row in the step in flight, and in the next
         self.tail = b""  # the stop strings' state
         self.draft_tokens = ints()  # for the next step to verify
-        self.constraints = [request.params.constraint]  # the state now, and after each draft token
+        self.constraints = [request.constraint]  # the state now, and after each draft token
         self.ngram_acceptance = 0.5  # how often an n-gram lookup has predicted its next token
 
     def add_draft_token(self, token: int) -> bool:

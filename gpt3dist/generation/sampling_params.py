@@ -13,6 +13,8 @@ from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.bans import BadWords, PieceIndex
 from gpt3dist.generation.chat import reply_format
 from gpt3dist.generation.constraints import Constraint, compile_constraint, compile_reply
+from gpt3dist.generation.constraints.catalogue import Catalogue
+from gpt3dist.generation.constraints.choices import Choices
 from gpt3dist.generation.options import CONSTRAINTS, MAX_BAD_TEXTS, Options
 from gpt3dist.generation.step import NO_PROCESSORS, Filters, MetadataBuilder, Processors, ints
 from gpt3dist.generation.stopping import StopStrings
@@ -49,7 +51,7 @@ class ModelFacts:
     @cached_property
     def reply_end(self) -> int:
         """The end token that closes a choice, whose probability counts in a beam's score."""
-        return self.need_tokenizer("choices").reply_end(self.eos_ids)
+        return self.tokenizer.reply_end(self.eos_ids) if self.tokenizer else self.eos_ids[0]
 
     def check_ids(self, option: str, ids: tuple[int, ...]) -> None:
         if (token := max(ids, default=0)) >= self.vocab_size:
@@ -220,6 +222,16 @@ class SamplingParams:
         ids, places = np.unique(np.concatenate((ids, bias_ids)), return_inverse=True)
         return ids, np.bincount(places, np.concatenate((values, bias_values)))
 
+    def constraint_for(self, index: int) -> Constraint | None:
+        """The first state for the call's prompt `index`."""
+        if self.excludes_by_prompt and self.constraint:
+            return self._excluding(self.constraint, self.options.exclude[index])
+        return self.constraint
+
+    @property
+    def excludes_by_prompt(self) -> bool:
+        return any(isinstance(row, tuple) for row in self.options.exclude[:1])
+
     def _stop_strings(self) -> StopStrings | None:
         options = self.options
         line_ends = ["\n\n"] if options.stop_on_double_eol else ["\n"] * options.stop_on_eol
@@ -237,12 +249,20 @@ class SamplingParams:
         }
         if not given:
             return None
-        tokenizer = self.facts.need_tokenizer(next(iter(given)))
+        choices, tokenizer = self.options.choices, self.facts.tokenizer
+        if not isinstance(choices, Catalogue) or choices.texts or len(given) > 1:
+            tokenizer = self.facts.need_tokenizer(next(iter(given)))
         ends = [*self.end_ids]
         if "choices" in given and self.facts.eos_ids[1:] and not self.options.ignore_eos:
             ends.sort(key=lambda token: token != self.facts.reply_end)  # choices use the first
         constraint = compile_constraint(tokenizer, self.facts.vocab_size, ends, **given)
-        if "choices" in given and not self.options.beam_width and self.options.n > constraint.count:
+        return self._excluding(constraint, () if self.excludes_by_prompt else self.options.exclude)
+
+    def _excluding(self, constraint: Constraint, indices: tuple[int, ...]) -> Constraint:
+        if not isinstance(constraint, Choices):
+            return constraint
+        constraint = constraint.without(indices) if indices else constraint
+        if not self.options.beam_width and self.options.n > constraint.count:
             raise ArgumentError(
                 Argument("n"),
                 f" ({self.options.n}) cannot exceed the {constraint.count} distinct choices, "

@@ -22,7 +22,7 @@ def _digest(value: Any) -> str:
 
 def describe_task(task: Task) -> dict[str, Any]:
     """What is known before the model is loaded."""
-    settings = {**task.options, "score": task.score, "format": task.format}
+    settings = {**task.plain_options(), "score": task.score, "format": task.format}
     for name in ("prompt_column", "id_column", "template", "copy_prompt"):
         if (value := getattr(task, name)) != getattr(Task, name):  # version 1 had the defaults
             settings[name] = value
@@ -37,13 +37,9 @@ def task_change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return _change(saved["options"], now["options"])
 
 
-def ignored_settings(saved: Mapping[str, Any] | None) -> tuple[str, ...]:
-    """The checkpoint's generation settings that a job goes on without.
-
-    Releases whose records have no numerics id passed over those that they did not support. Now they
-    would refuse every remaining row, or turn it into a beam search.
-    """
-    return ("unsupported", "num_beams") if saved and "numerics" not in saved["arithmetic"] else ()
+def is_from_0_3(saved: Mapping[str, Any] | None) -> bool:
+    """Later releases record a numerics id."""
+    return saved is not None and "numerics" not in saved["arithmetic"]
 
 
 def _change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:

@@ -50,9 +50,6 @@ def submit(
         # from the model's path.
         reply["id"] = f"{reply['id'].partition('-')[0]}-{index}"
         reply |= {"created": 0, "model": body.get("model", model.name)}
-        calls = (x for c in reply["choices"] for x in c.get("message", {}).get("tool_calls") or ())
-        for number, tool_call in enumerate(calls):
-            tool_call["id"] = f"call_{index}_{number}"
         return to_json({"status_code": 200, "request_id": f"req_{index}", "body": reply})
 
     return _joined(futures), response

@@ -83,7 +83,7 @@ class RemoteReplica:
     ) -> None:
         self._link, self._deliver = link, deliver
         threading.Thread(target=self._listen, name="gpt3dist-replica", daemon=True).start()
-        link.send([vars(task), files_version])
+        link.send([vars(task) | {"options": task.plain_options()}, files_version])
 
     def send(self, rows: list[Row]) -> None:
         self._link.send(rows)

@@ -20,7 +20,7 @@ from gpt3dist.generation.options import check_options
 from gpt3dist.generator import Generator
 from gpt3dist.jobs.dispatcher import Dispatcher
 from gpt3dist.jobs.export import check_replaceable, export_table, table_format
-from gpt3dist.jobs.identity import ModelIdentity, describe_task, ignored_settings, task_change
+from gpt3dist.jobs.identity import ModelIdentity, describe_task, is_from_0_3, task_change
 from gpt3dist.jobs.ordering import PrefixOrder
 from gpt3dist.jobs.output import START_AGAIN, JobFiles, Line, Mark, Output
 from gpt3dist.jobs.replicas import LaunchedGenerator, LocalReplica, RemoteReplica, serve_launched
@@ -91,7 +91,7 @@ def run_job(
             _refuse(path, task_change(out.saved, job) or input_change(out, source, retry_failed))
         if table and not overwrite:
             check_replaceable(out)
-        task = replace(task, ignored_settings=ignored_settings(out.saved))
+        task = replace(task, from_0_3=is_from_0_3(out.saved))
         retrying = retry_failed and out.failed > 0
         has_work = retrying or out.rows < source.count
 

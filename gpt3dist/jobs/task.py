@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt3dist.errors import EngineError, NoRoomError
+from gpt3dist.generation.constraints.catalogue import Catalogue
 from gpt3dist.generation.options import CONSTRAINTS, OPTIONS, SCORE_OPTIONS, check_options
 from gpt3dist.generation.records import Completion
 from gpt3dist.generator import Generator
@@ -23,6 +24,9 @@ ERROR_ENDS = (b'"}\n', b'"}}\n')
 _RESULT_FIELDS = ("completions", "error")
 _SAMPLING = {name for name, option in OPTIONS.items() if option["use"] == "sampling"}
 _BEAMS = {name for name, option in OPTIONS.items() if option["use"] == "beams"}
+_FIELDS_OF_0_3 = {
+    *("index", "text", "tokens", "logprobs", "score", "finish_reason", "top_logprobs", "perplexity")
+}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -48,15 +52,19 @@ class Task:
     options: Mapping[str, Any]  # checked
     score: bool
     numeric_ids: bool = False  # some row has one, so a line number cannot serve as an id
-    ignored_settings: Sequence[str] = ()  # the checkpoint's, unless the options name others
+    from_0_3: bool = False  # that release started the job, which goes on with its defaults
     prompt_column: str = "prompt"
     id_column: str = "id"
     template: str | None = None  # replaces the prompt column
     copy_prompt: bool = False  # to the output, as the other columns are
 
+    def plain_options(self) -> dict[str, Any]:
+        """In a form that JSON can hold."""
+        return {k: [*v] if isinstance(v, Catalogue) else v for k, v in self.options.items()}
+
     def check(self, generator: Generator) -> None:
         """Raises if the job's own options would fail every row."""
-        generator.submit([], **self._with_ignored({**self.options, "score": self.score}))
+        generator.submit([], **self._as_started(generator, {**self.options, "score": self.score}))
 
     def prefix_key(self, row: Row) -> str:
         """Text that begins alike for rows whose prompts do."""
@@ -91,10 +99,10 @@ class Task:
             if options is common:
                 alike.append((row, head, prompt))
             else:
-                [future] = _submit(generator, [prompt], self._with_ignored(options))
+                [future] = _submit(generator, [prompt], self._as_started(generator, options))
                 started.append(Started(row, head, future))
         prompts = [prompt for *_, prompt in alike]
-        futures = _submit(generator, prompts, self._with_ignored(common)) if alike else []
+        futures = _submit(generator, prompts, self._as_started(generator, common)) if alike else []
         return started + [Started(*x[:2], f) for x, f in zip(alike, futures, strict=True)]
 
     def finish(self, generator: Generator, started: Started) -> Answer:
@@ -108,7 +116,8 @@ class Task:
                 for result in results:
                     if isinstance(result, Completion):
                         result.index = row.input_index
-                line = f'{head}, "completions": {to_json(results)}}}\n'
+                written = [*map(_with_fields_of_0_3, results)] if self.from_0_3 else results
+                line = f'{head}, "completions": {to_json(written)}}}\n'
             return Answer(row.number, line.encode(), False, sum(len(x.tokens) for x in results))
         except (ValueError, TypeError, EngineError) as error:
             if isinstance(error, EngineError) and generator.error:
@@ -147,10 +156,15 @@ class Task:
         """Our own JSON Lines, in which "options", "completions" and "error" are never data."""
         return (self.format, self.prompt_column, self.template) == ("jsonl", "prompt", None)
 
-    def _with_ignored(self, options: dict[str, Any]) -> dict[str, Any]:
-        if options["score"] or not self.ignored_settings:
+    def _as_started(self, generator: Generator, options: dict[str, Any]) -> dict[str, Any]:
+        """0.3.0 passed over the checkpoint's settings that it did not support, which would now
+        refuse every row or make it a beam search. It also ranked choices with a length penalty."""
+        if options["score"] or not self.from_0_3:
             return options
-        return {"ignore_settings": self.ignored_settings} | options
+        defaults: dict[str, Any] = {"ignore_settings": ("unsupported", "num_beams")}
+        if options.get("beam_width") and options.get("choices"):
+            defaults["length_penalty"] = generator.checkpoint.generation.get("length_penalty", 1.0)
+        return defaults | options
 
     def _fields(self, row: Row) -> tuple[dict[str, str], str | None]:
         """Each readable field's JSON text, and why the row cannot run, if it cannot."""
@@ -203,6 +217,11 @@ class Task:
         return prompt
 
 
+def _with_fields_of_0_3(result: Any) -> dict[str, Any]:
+    """So that all the lines of a file are alike."""
+    return {name: getattr(result, name) for name in result.__slots__ if name in _FIELDS_OF_0_3}
+
+
 def _submit(
     generator: Generator, prompts: list[Any], options: dict[str, Any]
 ) -> list[Future[list[Any]]]:
@@ -251,5 +270,5 @@ def _inherited(options: Mapping[str, Any], given: Collection[str], score: bool) 
     else:
         unfit = set()
     if any(name in given for name in CONSTRAINTS):
-        unfit = unfit.union(CONSTRAINTS)
+        unfit = unfit.union(CONSTRAINTS, ["exclude"])
     return {name: value for name, value in options.items() if name not in unfit}

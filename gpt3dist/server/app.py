@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,7 @@ def create_app(
     limits: Limits | None = None,
     log_prompts: bool = False,
     ignore_settings: Sequence[str] = (),
+    catalogues: Mapping[str, Any] | None = None,
 ) -> web.Application:
     """Call it on the event loop that will run it.
 
@@ -43,7 +44,7 @@ def create_app(
     with `handler_cancellation=True`, or work goes on after a client has left.
     """
     check_api_key(api_key)
-    model = ServedModel(generator, name, ignore_settings)
+    model = ServedModel(generator, name, ignore_settings, catalogues)
     service = Service(model, limits or Limits(), log_prompts)
     app = web.Application(
         client_max_size=service.limits.max_body_bytes,

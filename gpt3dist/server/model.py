@@ -3,10 +3,12 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gpt3dist.errors import add_context
+from gpt3dist.arguments import one_of
+from gpt3dist.errors import Argument, ArgumentError, add_context
+from gpt3dist.generation.constraints.catalogue import Catalogue
 from gpt3dist.generation.options import check_options, make_options
 from gpt3dist.generator import Generator
 from gpt3dist.ops.plan import PAGE_TOKENS
@@ -16,7 +18,11 @@ _log = logging.getLogger(__package__)
 
 class ServedModel:
     def __init__(
-        self, generator: Generator, name: str, ignore_settings: Sequence[str] = ()
+        self,
+        generator: Generator,
+        name: str,
+        ignore_settings: Sequence[str] = (),
+        catalogues: Mapping[str, Any] | None = None,
     ) -> None:
         if generator.tokenizer is None:
             raise ValueError(
@@ -31,6 +37,27 @@ class ServedModel:
             self.with_defaults({"n": 1})
         except ValueError as error:
             _log.warning("OpenAI requests that set no options will be refused: %s", error)
+        self._catalogues = {key: self._compiled(key, x) for key, x in (catalogues or {}).items()}
+
+    def _compiled(self, name: str, entries: Any) -> Catalogue:
+        try:
+            catalogue = entries if isinstance(entries, Catalogue) else Catalogue(entries)
+            self.generator.submit([], choices=catalogue, ignore_settings="all")
+        except (TypeError, ValueError) as error:
+            add_context(error, f"catalogue {name}: ")
+            raise
+        return catalogue
+
+    def with_catalogue(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The request's fields, with `choices` in place of a preloaded catalogue's name."""
+        if (name := fields.get("catalogue")) is None:
+            return fields
+        if "choices" in fields or not self._catalogues:
+            problem = "cannot go with choices" if self._catalogues else "needs serve --catalogue"
+            raise ArgumentError(Argument("catalogue"), f" {problem}")
+        one_of("catalogue", name, tuple(self._catalogues))
+        others = {key: value for key, value in fields.items() if key != "catalogue"}
+        return others | {"choices": self._catalogues[name]}
 
     def with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         """With the settings that the server ignores, and the checkpoint's number of beams."""

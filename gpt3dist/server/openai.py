@@ -26,7 +26,7 @@ class OpenAICall(Call):
     def __init__(self, model: ServedModel, request: ChoicesBody, **options: Any) -> None:
         self.model, self.stream, self._count = model, request.stream, request.count()
         self._stream_usage = request.stream_options and request.stream_options.include_usage
-        self.options = model.with_defaults({"n": 1} | request.options(**options))
+        self.options = model.with_defaults({"n": 1} | request.options(model, **options))
         if request.response_format:
             self.field_names = {"json_schema": "response_format"}
         self._n: int = self.options["n"]

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from gpt3dist.errors import Argument, ArgumentError
 from gpt3dist.generation.options import MAX_TOP_LOGPROBS, check_options
 from gpt3dist.server.bodies import Json, OpenBody, Unsupported, unsupported
+from gpt3dist.server.model import ServedModel
 
 
 class TextFormat(OpenBody):
@@ -53,9 +54,11 @@ class OpenAIBody(OpenBody):
     store: Any = None
     user: Any = None
 
-    def checked_options(self, field: str, schema: Json | None, **more: Any) -> Json:
+    def checked_options(
+        self, model: ServedModel, field: str, schema: Json | None, **more: Any
+    ) -> Json:
         """`schema` came from `field`, and `more` are options that other fields stand for."""
-        options = dict(self.model_extra or {})
+        options = model.with_catalogue(dict(self.model_extra or {}))
         for name, value in (more | {"json_schema": schema}).items():
             if value is not None and options.setdefault(name, value) is not value:
                 other = field if name == "json_schema" else "this route's own field"
@@ -89,9 +92,9 @@ class ChoicesBody(OpenAIBody):
             raise ArgumentError(Argument("max_tokens"), others)
         return counts.pop() if counts else None
 
-    def options(self, **more: Any) -> Json:
+    def options(self, model: ServedModel, **more: Any) -> Json:
         schema = self.response_format.as_schema() if self.response_format else None
-        options = self.checked_options("response_format", schema, **more)
+        options = self.checked_options(model, "response_format", schema, **more)
         if self.best_of not in (1, options.get("n")):
             problem = " is not supported; beam_width searches for likely texts"
             raise ArgumentError(Argument("best_of"), problem)

@@ -16,6 +16,8 @@ _REASONS = {None: None, "eos": "stop", "stop": "stop", "length": "length"}
 def _choice(index: int, part: Part, content: Json, logprobs: Json | None) -> Json:
     reason = _REASONS[part.finish_reason]
     choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+    if part.choice is not None:
+        choice["choice"] = part.choice
     return choice if part.score is None else choice | {"score": part.score}
 
 

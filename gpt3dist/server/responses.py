@@ -28,7 +28,7 @@ class ResponsesCall(Call):
         request = ResponsesBody.parse(given)
         self.model, self.stream, self._count = model, request.stream, request.max_output_tokens
         self.prompts = [request.messages()]
-        self.options = model.with_defaults({"n": 1} | request.options())
+        self.options = model.with_defaults({"n": 1} | request.options(model))
         self.field_names = {
             "messages": "input",
             "prompt": "input",

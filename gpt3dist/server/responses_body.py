@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from gpt3dist.server.bodies import Body, Json, OpenBody, Unsupported, unsupported
+from gpt3dist.server.model import ServedModel
 from gpt3dist.server.openai_bodies import NamedSchema, OpenAIBody, TextFormat
 
 
@@ -98,9 +99,10 @@ class ResponsesBody(OpenAIBody):
     top_logprobs: Annotated[Any, unsupported(0)] = None
     max_new_tokens: Unsupported = None
 
-    def options(self) -> Json:
+    def options(self, model: ServedModel) -> Json:
         choice, format = self.tool_choice, self.text.format
         return self.checked_options(
+            model,
             "text.format",
             format.as_schema() if format else None,
             tools=[tool.nested() for tool in self.tools],

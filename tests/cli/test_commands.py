@@ -12,6 +12,7 @@ from gpt3dist.cli import main
 from gpt3dist.cli.generate import SAMPLE_PROMPT
 from gpt3dist.cli.reporting import reported
 from gpt3dist.generation.options import OPTIONS
+from gpt3dist.text import byte_tokenizer
 
 TINY = ["--model", "random:tiny", "--threads", "1", "--device", "cpu"]
 
@@ -34,7 +35,9 @@ def records(*flags, input=None):
 
 
 def as_json(results):
-    return json.loads(json.dumps([*map(dataclasses.asdict, results)]))
+    optional = ("reasoning", "tool_calls", "choice")
+    rows = json.loads(json.dumps([*map(dataclasses.asdict, results)]))
+    return [{k: v for k, v in row.items() if v is not None or k not in optional} for row in rows]
 
 
 @pytest.mark.parametrize("command", ["generate", "batch"])
@@ -69,6 +72,24 @@ def test_json_matches_the_api(tiny, flags, options):
     expected = as_json(tiny.generate(["é", "b"], **options))
     assert records("--prompt", "é", "--prompt", "b", *flags.split()) == expected
     assert records(*flags.split(), input="\ufeffé\r\n\r\nb".encode()) == expected
+
+
+def test_tools_and_biases_as_flags_and_job_options(tmp_path):
+    byte_tokenizer().save(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    digit = {"properties": {"n": {"enum": [1, 2, 3]}}, "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "pick", "parameters": digit}}]
+    (tmp_path / "tools.json").write_text(json.dumps(tools), "utf-8-sig")
+    flags = ["--tokenizer", str(tmp_path), "--chat", "--tools", str(tmp_path / "tools.json")]
+    flags += ["--tool-choice", "pick", "--logit-bias", '{"50": 100}', "--presence-penalty", "1"]
+    assert run("generate", *TINY, "--prompt", "a", *flags).stdout == 'a\n\npick({"n": 2})\n'
+
+    rows = [{"prompt": "a"}, {"prompt": "b", "options": {"logit_bias": {"51": 100}}}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run("batch", str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), *TINY, *flags)
+    written = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    calls = [row["completions"][0]["tool_calls"][0]["function"] for row in written]
+    assert [call["arguments"] for call in calls] == ['{"n": 2}', '{"n": 3}']
 
 
 def test_empty_stdin_runs_a_sample():

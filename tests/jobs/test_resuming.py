@@ -226,3 +226,19 @@ def test_the_record_never_replaces_the_input(tiny, tmp_path):
     with pytest.raises(ValueError, match="is the input"):
         run_job(source, tmp_path / "night", tiny, overwrite=True)
     assert source.read_text() == "a prompt\n"
+
+
+def test_a_job_that_0_3_started_keeps_its_ranking_of_choices_and_its_fields(tmp_path, monkeypatch):
+    """`whole.jsonl` is what that release wrote without a break."""
+    shutil.copytree(Path(__file__).with_name("release_0_3_choices"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv(ISA_VARIABLE, "portable")
+    options = {"choices": ["a", "longer", "bc"], "beam_width": 3, "n": 3, "device": "cpu"}
+    assert (
+        run_job(tmp_path / "in.txt", tmp_path / "out.jsonl", "random:tiny", **options).resumed == 1
+    )
+    pairs = zip(read_rows(tmp_path / "out.jsonl"), read_rows(tmp_path / "whole.jsonl"), strict=True)
+    for row, theirs in pairs:
+        expected = [
+            x | {"score": pytest.approx(x["score"], abs=1e-4)} for x in theirs["completions"]
+        ]
+        assert row["completions"] == expected

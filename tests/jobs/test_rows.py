@@ -2,10 +2,13 @@ import dataclasses
 import json
 import lzma
 
+import numpy as np
 import pytest
+from click.testing import CliRunner
 from jobs.sample_files import read_rows, write_rows
 
 from gpt3dist import Generator, run_job
+from gpt3dist.cli.batch import batch
 from gpt3dist.jobs.readers import MAX_ROW_CHARACTERS
 
 
@@ -21,7 +24,9 @@ def run(tiny, tmp_path):
 
 
 def as_json(results, **changes):
-    return json.loads(json.dumps([dataclasses.asdict(x) | changes for x in results]))
+    unset = [("reasoning", None), ("tool_calls", None), ("choice", None)]
+    records = [dict(x for x in dataclasses.asdict(r).items() if x not in unset) for r in results]
+    return json.loads(json.dumps([record | changes for record in records]))
 
 
 def test_bad_rows_become_error_rows_and_the_rest_match_the_api(run, tiny):
@@ -177,3 +182,13 @@ def test_a_small_kv_memory_only_slows_the_job(run):
             outs.append(run(rows, generator=small))
     assert outs[0] == outs[1] and outs[0][:30] == roomy
     assert "raise kv_memory" in outs[0][30]["error"]
+
+
+def test_a_catalogue_of_ids_reaches_every_replica_and_rows_exclude_their_own(tmp_path):
+    rows = [{"prompt": "?", "options": {"exclude": [index]}} for index in range(3)]
+    np.save(tmp_path / "ids.npy", [[97, 98], [99, 100], [101, 102]])
+    command = [str(write_rows(tmp_path / "in.jsonl", rows)), "-o", tmp_path / "out", "--dp", "2"]
+    flags = ["--model", "random:tiny", "--choices-file", tmp_path / "ids.npy", "-n", "2"]
+    assert CliRunner().invoke(batch, [*command, *flags]).exit_code == 0
+    found = [{x["choice"] for x in row["completions"]} for row in read_rows(tmp_path / "out")]
+    assert found == [{1, 2}, {0, 2}, {0, 1}]

@@ -51,7 +51,7 @@ def reasoner(tmp_path_factory):
 THINKS = {"seed": 2, "logit_bias": {ord("~"): 4}, "top_p": 0.9}
 
 
-def test_a_chat_s_tool_round_trip(api):
+def test_a_chat_s_tool_round_trip(api, smollm):
     asked = GREEDY | {"messages": QUESTION, "tools": [TOOL], "tool_choice": "required"}
     raw = api.chat.completions.with_raw_response.create(**asked).http_response.json()
     [choice] = ChatCompletion.model_validate(raw).choices
@@ -69,7 +69,15 @@ def test_a_chat_s_tool_round_trip(api):
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Rome."}
     history = [*QUESTION, choice.message, result]
     answer = api.chat.completions.create(messages=history, max_tokens=12, **GREEDY)
-    assert "snow" in answer.choices[0].message.content
+    written = f'{{"name": "weather", "arguments": {call.function.arguments}}}'
+    plain = [
+        *QUESTION,
+        {"role": "assistant", "content": written},
+        {"role": "user", "content": f"The function returned: {result['content']}"},
+    ]
+    [expected] = smollm.generate(plain, temperature=0, max_new_tokens=12)
+    assert answer.choices[0].message.content == expected.text
+    assert answer.usage.prompt_tokens == len(smollm.encode(plain))
 
     with pytest.raises(openai.BadRequestError, match="required") as caught:
         api.chat.completions.create(**asked | {"tool_choice": "auto"})

@@ -130,6 +130,21 @@ class Catalogue:
             raise _bad_id()
 
 
+def freeze_choices(choices: Any) -> Catalogue | tuple[Any, ...]:
+    """A tuple of strings stays the same object, by which the cache finds it without a pass over it.
+
+    Its entries are checked when it is compiled.
+    """
+    if isinstance(choices, Catalogue):
+        return choices
+    is_matrix = getattr(choices, "ndim", 1) == 2
+    if isinstance(choices, Iterable) and not (is_matrix or isinstance(choices, str | bytes)):
+        choices = tuple(choices)
+        if not choices or isinstance(choices[0], str):
+            return choices
+    return Catalogue(choices)
+
+
 def _those(entries: tuple[Any, ...], wanted: NDArray[np.bool_]) -> tuple[Any, ...]:
     return entries if wanted.all() else tuple(compress(entries, wanted.tobytes()))
 

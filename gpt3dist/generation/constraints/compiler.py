@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from gpt3dist.errors import Argument, ArgumentError, ArgumentTypeError
+from gpt3dist.generation.constraints.catalogue import Catalogue, freeze_choices
 from gpt3dist.generation.constraints.choices import compile_choices
 from gpt3dist.generation.constraints.state import Constraint
 from gpt3dist.text import Tokenizer
@@ -53,19 +54,23 @@ class _Cache:
 
 
 _caches: weakref.WeakKeyDictionary[Tokenizer, _Cache] = weakref.WeakKeyDictionary()
+_cache_without_tokenizer = _Cache()
 _lock = threading.Lock()
 
 
 def compile_constraint(
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer | None,
     vocab_size: int,
     end_ids: Sequence[int],
     *,
-    choices: Sequence[str] | None = None,
+    choices: Sequence[Any] | Catalogue | None = None,
     regex: str | None = None,
     json_schema: Mapping[str, Any] | str | None = None,
 ) -> Constraint:
-    """The first state of the one option that is given. `vocab_size` is the model's."""
+    """The first state of the one option that is given. `vocab_size` is the model's.
+
+    Only choices that are all token ids can do without the tokenizer.
+    """
     options = {"choices": choices, "regex": regex, "json_schema": json_schema}
     given = [option for option, value in options.items() if value is not None]
     if len(given) != 1:
@@ -81,22 +86,35 @@ def compile_constraint(
     source = _frozen(option, options[option])
     key = option, vocab_size, ends, source
 
+    target = tokenizer and weakref.ref(tokenizer), vocab_size, ends  # its cache must not keep it
+    if isinstance(source, Catalogue) and source.compiled and source.compiled[0] == target:
+        return source.compiled[1]
     with _lock:
-        cache = _caches.setdefault(tokenizer, _Cache())
+        cache = _caches.setdefault(tokenizer, _Cache()) if tokenizer else _cache_without_tokenizer
         try:
-            if constraint := cache.get(key):
-                return constraint
-        except TypeError:  # an entry of choices cannot be hashed; compiling says which
-            pass
-    if isinstance(source, tuple):
-        constraint = compile_choices(tokenizer, vocab_size, ends, source)
-        size = sum(map(len, source)) + _STRING_BYTES * len(source)
-    else:
+            constraint = cache.get(key)
+        except TypeError:  # strings are followed by id lists, which cannot be hashed
+            source = Catalogue(source)
+            constraint = cache.get(key := (option, vocab_size, ends, source))
+    if constraint:
+        return _pinned(source, target, constraint)
+    if isinstance(source, str):
         from gpt3dist.generation.constraints.grammar import compile_grammar  # loads llguidance
 
+        assert tokenizer is not None
         constraint, size = compile_grammar(tokenizer, vocab_size, ends, option, source), len(source)
+    else:
+        catalogue = source if isinstance(source, Catalogue) else Catalogue(source)
+        constraint, texts = compile_choices(tokenizer, vocab_size, ends, catalogue), catalogue.texts
+        size = sum(map(len, texts)) + _STRING_BYTES * len(texts) + catalogue.tokens.nbytes
     with _lock:
         cache.put(key, constraint, size + constraint.nbytes)
+    return _pinned(source, target, constraint)
+
+
+def _pinned(source: Any, target: Hashable, constraint: Constraint) -> Constraint:
+    if isinstance(source, Catalogue) and not source.compiled:
+        source.compiled = target, constraint
     return constraint
 
 
@@ -120,13 +138,11 @@ def compile_reply(
     return constraint
 
 
-def _frozen(option: Argument, value: Any) -> tuple[str, ...] | str:
+def _frozen(option: Argument, value: Any) -> Catalogue | tuple[Any, ...] | str:
     """The option in a form that its owner cannot change afterwards."""
     kind = type(value).__name__
     if option == "choices":
-        if isinstance(value, str | bytes) or not isinstance(value, Sequence):
-            raise ArgumentTypeError(option, f" must be a list of strings, not {kind}")
-        return tuple(value)
+        return freeze_choices(value)
     if isinstance(value, str):
         return value
     if option == "regex":

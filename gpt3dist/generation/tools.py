@@ -70,7 +70,7 @@ def callable_tools(tools: Sequence[Json] | None, choice: str | Mapping[str, Any]
 
 def _closed(parameters: Json | None) -> str:
     """A function takes only the parameters that it lists, unless it says otherwise."""
-    schema = {"type": "object"} | (parameters or {"properties": {}})
+    schema: Json = {"type": "object"} | (parameters or {"properties": {}})
     if "properties" in schema and not schema.keys() & _COMBINATIONS:
         schema.setdefault("additionalProperties", False)
     return json.dumps(schema)

@@ -116,14 +116,16 @@ class _Response:
 
     def _open(self, kind: str, **fields: Any) -> None:
         self._close("completed")
-        item = {"id": f"item_{secrets.token_hex(12)}", "type": kind, "status": "in_progress"}
-        self._output.append(item := item | fields)
+        item: Json = {"id": f"item_{secrets.token_hex(12)}", "type": kind, **fields}
+        item["status"] = "in_progress"
+        self._output.append(item)
         self._texts = []
         self.emit("response.output_item.added", output_index=len(self._output) - 1, item=item)
         if "content" in item:
-            item["content"].append(part := {"type": _TEXT_EVENTS[kind], "text": ""})
+            part: Json = {"type": _TEXT_EVENTS[kind], "text": ""}
+            item["content"].append(part)
             if kind == "message":
-                item["content"][0]["annotations"] = []
+                part["annotations"] = []
             self._emit_about_item("content_part.added", part=part)
 
     def _extend(self, kind: str, text: str, **fields: Any) -> None:

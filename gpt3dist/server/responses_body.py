@@ -68,7 +68,7 @@ class SchemaFormat(NamedSchema):
 
 
 class Text(Body):
-    format: TextFormat | SchemaFormat | None = Field(None, discriminator="type")
+    format: TextFormat | SchemaFormat | None = Field(default=None, discriminator="type")
     verbosity: Annotated[Any, unsupported("medium")] = None
 
 

@@ -29,7 +29,7 @@ from gpt3dist.text.messages import (
     with_results_as_user,
     with_tools_as_content,
 )
-from gpt3dist.text.settings import Settings
+from gpt3dist.text.settings import TokenizerSettings
 from gpt3dist.text.tokenizer import Parts, any_of
 
 _MAX_DEPTH = 100  # of a message's fields; templates recurse through tool arguments
@@ -57,7 +57,7 @@ class Chat(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TokenizerSettings) -> None:
         if settings.chat_template is None:
             raise ValueError(
                 "chat needs a chat template, and this tokenizer has none; use a plain prompt, or "

@@ -12,7 +12,7 @@ from typing import Any
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text.description import Description, Json
 from gpt3dist.text.library import Encoder
-from gpt3dist.text.settings import Settings, check_place
+from gpt3dist.text.settings import TokenizerSettings, check_place
 from gpt3dist.text.tokenizer import Parts, Tokenizer
 from gpt3dist.text.vocabularies import from_byte_level
 
@@ -29,7 +29,7 @@ _UNSPACED = re.compile(
 
 
 class FastTokenizer(Tokenizer):
-    def __init__(self, description: Description, settings: Settings) -> None:
+    def __init__(self, description: Description, settings: TokenizerSettings) -> None:
         self._description = description
         self._encoder = encoder = Encoder(description)
         for decoder in description.components("decoder", "BPEDecoder", "CTC"):
@@ -48,7 +48,7 @@ class FastTokenizer(Tokenizer):
         )
         super().__init__(settings)
 
-    def _add(self, settings: Settings) -> None:
+    def _add(self, settings: TokenizerSettings) -> None:
         known = {token["content"]: token for token in self._encoder.added_tokens()}
         changed = {}
         for token in settings.tokens(known):
@@ -170,7 +170,7 @@ def _as_bytes(token: str, decoded: str) -> bytes:
 class JiebaTokenizer(FastTokenizer):
     """ModelScope's Chinese BPE: jieba finds the words, and merges stay inside each."""
 
-    def __init__(self, description: Description, settings: Settings) -> None:
+    def __init__(self, description: Description, settings: TokenizerSettings) -> None:
         try:
             import jieba
         except ImportError as error:

@@ -10,7 +10,13 @@ from gpt3dist.arguments import StrPath
 from gpt3dist.errors import CheckpointError, EngineError
 from gpt3dist.text import library, vocabularies
 from gpt3dist.text.fast import FastTokenizer, JiebaTokenizer
-from gpt3dist.text.settings import Added, Settings, check_supported, read_settings, read_text
+from gpt3dist.text.settings import (
+    Added,
+    TokenizerSettings,
+    check_supported,
+    read_settings,
+    read_text,
+)
 from gpt3dist.text.tokenizer import Tokenizer
 
 _JSON, _BPE, _MODEL, _BERT = "tokenizer.json", "*vocab.json", "*.model", "*vocab.txt"
@@ -42,7 +48,7 @@ def byte_tokenizer(vocab_size: int = 257) -> Tokenizer:
     """Ids 0 to 255 are bytes, 256 ends a document, and higher ids decode to made-up words."""
     if vocab_size < 257:
         raise ValueError(f"vocab_size must be at least 257 for a byte tokenizer, not {vocab_size}")
-    return FastTokenizer(vocabularies.plain_bytes(vocab_size), Settings())
+    return FastTokenizer(vocabularies.plain_bytes(vocab_size), TokenizerSettings())
 
 
 def load_tokenizer(
@@ -69,7 +75,7 @@ def load_tokenizer(
         if vocab_size is None or vocab_size < 1:
             raise CheckpointError("NullTokenizer needs the vocab_size that training was given")
         end = eos_token or str(vocab_size)
-        settings = Settings({"eos_token": end}, chat_template=chat_template)
+        settings = TokenizerSettings({"eos_token": end}, chat_template=chat_template)
         return FastTokenizer(vocabularies.numbers(vocab_size, end), settings)
     if kind is not None and kind not in _KINDS:
         raise CheckpointError(
@@ -146,7 +152,7 @@ class _Reader:
             tokenizer.fingerprinted = partial(self.load, omit_recent=True)
         return tokenizer
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> TokenizerSettings:
         settings = read_settings(self.file.parent)
         if self.kind != "TikTokenizer":
             settings.added += map(Added, self.add_tokens)
@@ -156,7 +162,7 @@ class _Reader:
             settings.chat_template = self.chat_template
         return settings
 
-    def _read(self, settings: Settings) -> Tokenizer:
+    def _read(self, settings: TokenizerSettings) -> Tokenizer:
         file, kind, options = self.file, self.kind, settings.options
         if file.suffix == ".txt":
             self._check(settings, "Bert")
@@ -191,7 +197,7 @@ class _Reader:
             return JiebaTokenizer(description, settings)
         return FastTokenizer(description, settings)
 
-    def _check(self, settings: Settings, *families: str) -> None:
+    def _check(self, settings: TokenizerSettings, *families: str) -> None:
         # Megatron's own tokenizers never read transformers' settings.
         if self.kind in (None, "HuggingFaceTokenizer", "HFTokenizer", "SFTTokenizer"):
             check_supported(settings, self.file, families)

@@ -19,8 +19,8 @@ def branches(schema: Any, root: Json) -> list[Json]:
                 pending.append(target)
             case {"anyOf": [*options]} | {"oneOf": [*options]} | {"allOf": [_] as options}:
                 pending += options
-            case {"type": [*kinds]} as node:
-                pending += [node | {"type": kind} for kind in kinds]
+            case {"type": [*kinds], **others}:
+                pending += [others | {"type": kind} for kind in kinds]
             case dict(node):
                 found.append(node)
             case True:

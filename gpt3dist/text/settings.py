@@ -54,7 +54,7 @@ class Added(NamedTuple):
 
 
 @dataclass
-class Settings:
+class TokenizerSettings:
     roles: dict[str, str | None] = field(default_factory=dict)  # None: the model has no such token
     added: list[Added] = field(default_factory=list)
     chat_template: str | None = None
@@ -113,14 +113,14 @@ def read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig")
 
 
-def read_settings(folder: Path) -> Settings:
+def read_settings(folder: Path) -> TokenizerSettings:
     try:
         return _read_settings(folder)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"tokenizer_config.json has a malformed entry ({error!r})") from error
 
 
-def _read_settings(folder: Path) -> Settings:
+def _read_settings(folder: Path) -> TokenizerSettings:
     def read(name: str) -> dict[str, Any]:
         path = folder / name
         try:
@@ -156,10 +156,10 @@ def _read_settings(folder: Path) -> Settings:
         if not isinstance(text, str):
             raise TypeError(f"{type(text).__name__} in place of text")
     added = [token for token in added if token.content]
-    return Settings(roles, added, template, options)
+    return TokenizerSettings(roles, added, template, options)
 
 
-def check_supported(settings: Settings, file: Path, families: tuple[str, ...]) -> None:
+def check_supported(settings: TokenizerSettings, file: Path, families: tuple[str, ...]) -> None:
     """For a vocabulary without a tokenizer.json, whose splitting rules are in its class's code.
 
     `families` are those whose rules the reader of `file` has.
@@ -194,7 +194,7 @@ def check_place(token: Added, index: int | None) -> None:
         )
 
 
-def write_settings(folder: Path, settings: Settings, options: dict[str, Any]) -> None:
+def write_settings(folder: Path, settings: TokenizerSettings, options: dict[str, Any]) -> None:
     config = {**settings.roles, "clean_up_tokenization_spaces": False, **options}
     if settings.chat_template is not None:
         config["chat_template"] = settings.chat_template

@@ -8,7 +8,7 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from gpt3dist.text.settings import Added, Settings, check_place
+from gpt3dist.text.settings import Added, TokenizerSettings, check_place
 from gpt3dist.text.tokenizer import Parts, Tokenizer, any_of
 
 # normalizer_spec {add_dummy_prefix: false, remove_extra_whitespaces: false}. Joining two
@@ -28,7 +28,11 @@ class SentencePieceTokenizer(Tokenizer):
     """
 
     def __init__(
-        self, path: Path, settings: Settings, kind: str | None, add_special_tokens: bool = True
+        self,
+        path: Path,
+        settings: TokenizerSettings,
+        kind: str | None,
+        add_special_tokens: bool = True,
     ) -> None:
         self._proto = path.read_bytes()
         try:
@@ -74,7 +78,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _name(self, index: int) -> str | None:
         return self._model.id_to_piece(index) if index >= 0 else None
 
-    def _add_megatron_tokens(self, settings: Settings) -> None:
+    def _add_megatron_tokens(self, settings: TokenizerSettings) -> None:
         model = self._model
         pad = self._name(model.pad_id()) or "<PAD>"
         bos = self._name(model.bos_id()) or "<BOS>"

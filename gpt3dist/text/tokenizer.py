@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpt3dist.arguments import StrPath
-from gpt3dist.text.settings import Settings, write_settings
+from gpt3dist.text.settings import TokenizerSettings, write_settings
 
 if TYPE_CHECKING:
     from gpt3dist.text.chat import ChatTemplate
@@ -50,7 +50,7 @@ class Tokenizer(ABC):
     drops_first_space: bool  # a text's leading space is an artefact, as in SentencePiece
     special_tokens: dict[int, str]  # their names, by id
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TokenizerSettings) -> None:
         self._settings = settings
         # Loads the tokenizer that a job's fingerprint hashes, if that is not this one.
         self.fingerprinted: Callable[[], Tokenizer] | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 from gpt3dist.text.description import Description, Json
-from gpt3dist.text.settings import Settings, read_text
+from gpt3dist.text.settings import TokenizerSettings, read_text
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others from U+0100 upwards.
 _HIDDEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -52,7 +52,7 @@ def from_byte_level(token: str) -> bytes:
         return token.encode()
 
 
-def described(text: str, settings: Settings) -> Description:
+def described(text: str, settings: TokenizerSettings) -> Description:
     """From a tokenizer.json. transformers' GPT-2 and LLaMA classes override its prefix space."""
     description = Description.parse(text)
     if settings.options.get("fix_mistral_regex"):
@@ -82,7 +82,7 @@ def described(text: str, settings: Settings) -> Description:
     return description
 
 
-def gpt2_bpe(vocabulary_file: Path, merges: Path, settings: Settings) -> Description:
+def gpt2_bpe(vocabulary_file: Path, merges: Path, settings: TokenizerSettings) -> Description:
     lines = read_text(merges).split("\n")
     rows = (line.split() for line in lines[lines[0].startswith("#version") :] if line)
     pairs = [(left, right) for left, right in rows]
@@ -136,7 +136,7 @@ def megatron_tiktoken(
     return description
 
 
-def bert_wordpiece(path: Path, lowercase: bool, settings: Settings) -> Description:
+def bert_wordpiece(path: Path, lowercase: bool, settings: TokenizerSettings) -> Description:
     """A prompt opens with [CLS] but gets no [SEP], which would end the document."""
     lines = read_text(path).removesuffix("\n").split("\n")
     vocabulary = {token: index for index, token in enumerate(lines)}

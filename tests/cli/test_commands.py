@@ -86,7 +86,7 @@ def test_tools_and_biases_as_flags_and_job_options(tmp_path):
 
     rows = [{"prompt": "a"}, {"prompt": "b", "options": {"logit_bias": {"51": 100}}}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    run("batch", str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), *TINY, *flags)
+    run("batch", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl"), *TINY, *flags)
     written = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     calls = [row["completions"][0]["tool_calls"][0]["function"] for row in written]
     assert [call["arguments"] for call in calls] == ['{"n": 2}', '{"n": 3}']

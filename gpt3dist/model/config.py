@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import ACTIVATIONS, Activation
 
@@ -68,6 +69,7 @@ class GPT3Config:
     window_rope: RopeConfig | None = None  # replaces `rope` in layers with a sliding window
     qk_norm_across_heads: bool = False  # an RMSNorm over all query heads, and one over all keys
     clip_qkv: float = 0.0  # after that norm, queries, keys and values are clamped; 0 for none
+    experts: ExpertsConfig | None = None  # then ffn_hidden_size is only the dense layers' width
 
     # Megatron's guards against fp16 overflow, for training in 16 bits. When generating, scores
     # and residuals are always fp32, which gives the result that these ask for.

@@ -79,7 +79,8 @@ def with_results_as_user(messages: list[Json]) -> list[Json]:
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = "\n".join(f"The function returned: {m.get('content', '')}" for m in run)
-            turns.append({"role": "user", "content": results})
+            # Without the request, SmolLM2 repeats its call.
+            turns.append({"role": "user", "content": f"{results}\n\nAnswer in plain words."})
         else:
             turns += run
     return turns

@@ -6,20 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from server.serving import served
-
-from gpt3dist import Generator
 
 FOLDER = os.environ.get("AGENT_LIBRARIES")
-
-
-@pytest.fixture(scope="module")
-def chat_client():
-    with (
-        Generator("HuggingFaceTB/SmolLM2-360M-Instruct") as generator,
-        served(generator) as client,
-    ):
-        yield client
 
 
 @pytest.mark.skipif(not FOLDER, reason="AGENT_LIBRARIES is not set")

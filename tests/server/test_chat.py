@@ -66,14 +66,15 @@ def test_a_chat_s_tool_round_trip(api, smollm):
     assert streamed.finish_reason == "tool_calls" and streamed.message.tool_calls[0].id == call.id
     assert streamed.message.tool_calls[0].function.parsed_arguments == Weather(city="Rome")
 
-    result = {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Rome."}
+    snow = "It is snowing in Rome."
+    result = {"role": "tool", "tool_call_id": call.id, "content": snow}
     history = [*QUESTION, choice.message, result]
     answer = api.chat.completions.create(messages=history, max_tokens=12, **GREEDY)
     written = f'{{"name": "weather", "arguments": {call.function.arguments}}}'
     plain = [
         *QUESTION,
         {"role": "assistant", "content": written},
-        {"role": "user", "content": f"The function returned: {result['content']}"},
+        {"role": "user", "content": f"The function returned: {snow}\n\nAnswer in plain words."},
     ]
     [expected] = smollm.generate(plain, temperature=0, max_new_tokens=12)
     assert answer.choices[0].message.content == expected.text

@@ -94,10 +94,12 @@ class _Rules:
         end, alternatives = self._written([value_end]), branches(schema, root)
         if texts := [*filter(is_free_text, alternatives)]:  # which covers every other value too
             if strict and (keywords := {"pattern", "format"} & texts[0].keys()):
-                raise ValueError(f"has {min(keywords)} in a strict tool; this model's lack quotes")
+                raise ValueError(
+                    f"has a strict {min(keywords)}, which this model's calls cannot keep"
+                )
             least, most = int(texts[0].get("minLength", 0)), texts[0].get("maxLength")
             text = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
-            return self._terminal(f"({text} & ~({_ANY} {self._found([value_end])} {_ANY})) {end}")
+            return self._lazy(f"{text} {self._found([value_end])}")
         for branch in alternatives:
             if (values := listed_values(branch)) is not None:
                 spelled = [

@@ -95,6 +95,12 @@ class Shard:
         return held > self.config.num_kv_heads
 
     @property
+    def copied_kv_heads(self) -> int:
+        """How many of this rank's KV heads an earlier rank holds too: its first, or none."""
+        group = self.config.num_attention_heads // self.config.num_kv_heads
+        return int(bool(self.heads) and self.heads.start % group > 0)
+
+    @property
     def kv_shape(self) -> KVShape:
         return KVShape(len(self.layers), len(self.kv_heads), self.config.head_size)
 
@@ -141,7 +147,7 @@ class Shard:
             if int8_head and self.config.tied_head and self.pp == 1:
                 each *= 2  # the calibrated head is a second copy of the embedding
             # Norms and biases are fp32.
-            total += self.elements(module) * (4 if module.kind == "norm" else each)
+            total += self.elements(module) * (4 if module.kind == "vector" else each)
             total += 4 * module.bias * sum(len(self.span(a[0])) for a in module.parts.values())
         return int(total)
 
@@ -152,18 +158,21 @@ class Shard:
             return int(path[0]) in self.layers
         if module == "word_embeddings":
             return self.first_stage or (self.last_stage and self.config.tied_head)
-        return self.first_stage if module == "position_embeddings" else self.last_stage
+        embeds = module in ("project_in", "position_embeddings", "embedding_norm")
+        return self.first_stage if embeds else self.last_stage
 
     @cached_property
     def _spans(self) -> dict[Axis, range]:
         config, size = self.config, self.config.head_size
         return {
             "hidden": range(config.hidden_size),
+            "embedding": range(config.embedding_size or config.hidden_size),
             "head": range(size),
             "positions": range(config.max_positions),
             # The tensor-parallel axes.
             "heads": range(self.heads.start * size, self.heads.stop * size),
             "kv_heads": range(self.kv_heads.start * size, self.kv_heads.stop * size),
+            "head_count": self.heads,
             "ffn": Partition(config.ffn_hidden_size, self.tp, self.chunk("ffn"))[self.rank],
             "vocabulary": self.vocabulary[self.rank],
         }
@@ -189,7 +198,7 @@ def _load(
     if module.bias:
         biases = [to_numpy(tensors[f"{name}.bias"][index[:1]]) for name, index in slices.items()]
         bias = ops.vector(np.concatenate([part.astype(np.float32) for part in biases]))
-    if module.kind == "norm":
+    if module.kind == "vector":
         return Parameters(ops.vector(*parts), bias)
     weights = [part if isinstance(part, Weight) else Weight("float", part) for part in parts]
     if not module.linear:

@@ -7,29 +7,41 @@ derived from these specs.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.config import GPT3Config, Residual
+from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import ACTIVATIONS, Activation
 
 # What a dimension of a tensor counts. `Shard.span` gives a rank's part of each.
-Axis = Literal["hidden", "head", "positions", "heads", "kv_heads", "ffn", "vocabulary"]
-# Each sublayer F gives x + F(norm(x)) under "pre_norm", and norm(x) + F(norm(x)) under
-# "normed_residual", which is Megatron's apply_residual_connection_post_layernorm.
-Residual = Literal["pre_norm", "normed_residual"]
+Axis = Literal[
+    "hidden",
+    "embedding",  # the word embeddings' width
+    "head",  # one head's channels
+    "positions",
+    "heads",  # all query heads' channels
+    "kv_heads",
+    "head_count",  # one element for each query head
+    "ffn",
+    "vocabulary",
+]
 
 WORD_EMBEDDINGS = "embedding.word_embeddings"
 POSITION_EMBEDDINGS = "embedding.position_embeddings"
+PROJECT_IN = "embedding.project_in"
+EMBEDDING_NORM = "embedding.layernorm"
 FINAL_NORM = "final_layernorm"
+PROJECT_OUT = "project_out"
 OUTPUT_LAYER = "output_layer"  # absent when the word embeddings are also the head
 
 
 class ModuleSpec(NamedTuple):
     """One weight and its optional bias, as a back end holds them.
 
-    "column" and "row" are Megatron's column- and row-parallel linear layers. A "head" gives the
-    logits, and may be the embedding too.
+    "column" and "row" are Megatron's column- and row-parallel linear layers, and every rank holds
+    the whole of a "replicated" one. A "head" gives the logits, and may be the embedding too. A
+    "vector", such as a norm's gain, is kept in fp32.
     """
 
-    kind: Literal["embedding", "head", "norm", "column", "row"]
+    kind: Literal["embedding", "head", "vector", "column", "row", "replicated"]
     # The canonical tensors, without ".weight" or ".bias", that are stacked along the outputs.
     parts: dict[str, tuple[Axis, ...]]
     bias: bool = False
@@ -37,7 +49,7 @@ class ModuleSpec(NamedTuple):
 
     @property
     def linear(self) -> bool:
-        return self.kind in ("column", "row")
+        return self.kind in ("column", "row", "replicated")
 
 
 Modules = dict[str, ModuleSpec]  # by their paths in Megatron's module tree
@@ -49,15 +61,21 @@ class NormSpec:
     epsilon: float
 
     def module(self, name: str, axis: Axis = "hidden") -> ModuleSpec:
-        return ModuleSpec("norm", {name: (axis,)}, bias=not self.rms)
+        return ModuleSpec("vector", {name: (axis,)}, bias=not self.rms)
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
     scale: float  # of the scores
     window: int  # of sliding-window attention; 0 for none
-    rope: bool
+    softcap: float  # of the scores; 0 for none
+    rope: RopeConfig | None
+    alibi: bool
+    sinks: bool
     qk_norm: NormSpec | None  # on each query and key head
+    heads_norm: NormSpec | None  # across all query heads, and across all key heads
+    clip: float  # the limit of queries, keys and values; 0 for none
+    output_gate: bool
     qkv_bias: bool
     dense_bias: bool
 
@@ -71,6 +89,14 @@ class AttentionSpec:
         if self.qk_norm:
             for norm in ("query_norm", "key_norm"):
                 modules[norm] = self.qk_norm.module(f"{name}.{norm}", "head")
+        if self.heads_norm:
+            modules["query_norm"] = self.heads_norm.module(f"{name}.query_norm", "heads")
+            modules["key_norm"] = self.heads_norm.module(f"{name}.key_norm", "kv_heads")
+        if self.sinks:
+            modules["sinks"] = ModuleSpec("vector", {f"{name}.sinks": ("head_count",)})
+        if self.output_gate:
+            gate: dict[str, tuple[Axis, ...]] = {f"{name}.gate": ("heads", "hidden")}
+            modules["output_gate"] = ModuleSpec("column", gate, self.qkv_bias)
         dense = ModuleSpec("row", {f"{name}.dense": ("hidden", "heads")}, self.dense_bias)
         return modules | {"dense": dense}
 
@@ -97,13 +123,23 @@ class LayerSpec:
     attention: AttentionSpec
     mlp: MLPSpec
     residual: Residual
+    normed_residual: bool  # a sublayer's normed input is also its residual
+    residual_multiplier: float
 
     def modules(self, name: str) -> Modules:
+        def norm(module: str, tensor: str, present: bool) -> Modules:
+            return {module: self.norm.module(f"{name}.{tensor}")} if present else {}
+
+        before = self.residual not in ("post_norm", "output_norm")
+        after = self.residual in ("post_norm", "output_norm", "sandwich_norm")
+        before_mlp = before and self.residual != "parallel_shared_norm"
         return {
-            "input_layernorm": self.norm.module(f"{name}.input_norm"),
+            **norm("input_layernorm", "input_norm", before),
             **_nested("self_attention", self.attention.modules(f"{name}.attention")),
-            "post_attention_layernorm": self.norm.module(f"{name}.post_attention_norm"),
+            **norm("attention_output_layernorm", "attention_output_norm", after),
+            **norm("post_attention_layernorm", "post_attention_norm", before_mlp),
             **_nested("mlp", self.mlp.modules(f"{name}.mlp")),
+            **norm("mlp_output_layernorm", "mlp_output_norm", after),
         }
 
 
@@ -113,32 +149,54 @@ def norm_spec(config: GPT3Config) -> NormSpec:
 
 def layer_spec(config: GPT3Config, index: int) -> LayerSpec:
     norm = norm_spec(config)
+    window = config.sliding_windows[index] if config.sliding_windows else 0
+    rope = config.window_rope if window and config.window_rope else config.rope
     attention = AttentionSpec(
         scale=config.score_scale(index),
-        window=config.sliding_windows[index] if config.sliding_windows else 0,
-        rope=config.rope is not None,
+        window=window,
+        softcap=config.attention_softcap,
+        rope=None if index in config.layers_without_rope else rope,
+        alibi=config.alibi,
+        sinks=config.attention_sinks,
         qk_norm=norm if config.qk_norm else None,
+        heads_norm=norm if config.qk_norm_across_heads else None,
+        clip=config.clip_qkv,
+        output_gate=config.attention_output_gate,
         qkv_bias=config.qkv_bias,
         dense_bias=config.dense_bias,
     )
-    residual: Residual = "normed_residual" if config.post_layernorm_residual else "pre_norm"
-    return LayerSpec(norm, attention, MLPSpec(config.activation, config.mlp_bias), residual)
+    return LayerSpec(
+        norm=norm,
+        attention=attention,
+        mlp=MLPSpec(config.activation, config.mlp_bias),
+        residual=config.residual,
+        normed_residual=config.post_layernorm_residual,
+        residual_multiplier=config.residual_multiplier,
+    )
 
 
 def model_modules(config: GPT3Config) -> Modules:
     """Every module of the whole model, in the order of the forward pass."""
-    words: dict[str, tuple[Axis, ...]] = {"word_embeddings": ("vocabulary", "hidden")}
-    modules = {WORD_EMBEDDINGS: ModuleSpec("head" if config.tied_head else "embedding", words)}
+    table: tuple[Axis, ...] = ("vocabulary", "embedding")
+    words = ModuleSpec("head" if config.tied_head else "embedding", {"word_embeddings": table})
+    modules = {WORD_EMBEDDINGS: words}
+    if config.embedding_size:
+        modules[PROJECT_IN] = ModuleSpec("replicated", {"project_in": ("hidden", "embedding")})
     if config.learned_positions:
         modules[POSITION_EMBEDDINGS] = ModuleSpec(
             "embedding", {"position_embeddings": ("positions", "hidden")}
         )
+    if config.embedding_norm:
+        modules[EMBEDDING_NORM] = norm_spec(config).module("embedding_norm")
     for index in range(config.num_layers):
         name = f"layers.{index}"
         modules |= _nested(name, layer_spec(config, index).modules(name))
-    modules[FINAL_NORM] = norm_spec(config).module("final_norm")
+    if config.final_norm:
+        modules[FINAL_NORM] = norm_spec(config).module("final_norm")
+    if config.embedding_size:
+        modules[PROJECT_OUT] = ModuleSpec("replicated", {"project_out": ("embedding", "hidden")})
     if not config.tied_head:
-        modules[OUTPUT_LAYER] = ModuleSpec("head", {"head": ("vocabulary", "hidden")})
+        modules[OUTPUT_LAYER] = ModuleSpec("head", {"head": table}, config.head_bias)
     return modules
 
 

@@ -8,21 +8,26 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 from gpt3dist.model import spec as specs
+from gpt3dist.model.alibi import shard_alibi
 from gpt3dist.model.layout import Parameters, Shard, StoredTensor, load_weights
-from gpt3dist.model.rope import RopeTable
-from gpt3dist.ops.interface import Attention, Backend, Batch, Group, Norm, Rows
+from gpt3dist.model.rope import RopeConfig, RopeTable
+from gpt3dist.ops.interface import Attention, Backend, Batch, Group, Head, HeadsNorm, Norm, Rows
 from gpt3dist.ops.weight import Array
 
 
 class Stream(NamedTuple):
-    """The residual stream, `(update + bias) + residual`. The next norm fuses the additions."""
+    """The residual stream, `(update + bias) * scale + residual`. The next norm fuses all that."""
 
     update: Rows
     bias: Array | None = None
     residual: Rows | None = None
+    scale: float = 1.0
+
+    def add_norm(self, norm: Norm | None, ops: Backend) -> tuple[Rows, Rows]:
+        return ops.add_norm(self.update, self.bias, self.residual, norm, self.scale)
 
     def total(self, ops: Backend) -> Rows:
-        return ops.add_norm(*self, None)[1]
+        return self.add_norm(None, ops)[1]
 
 
 class Transformer:
@@ -34,10 +39,11 @@ class Transformer:
         weights: Mapping[str, Parameters],
         ops: Backend,
         group: Group,
-        rope_table: RopeTable | None,
+        rope_tables: Mapping[RopeConfig, RopeTable],
     ) -> None:
         self.shard, self.weights, self.ops, self.group = shard, weights, ops, group
-        self.rope_table = rope_table
+        self.rope_tables = rope_tables
+        self.alibi = shard_alibi(shard, ops) if shard.config.alibi else None
         self.layers = [TransformerLayer(self, index) for index in shard.layers]
 
     @classmethod
@@ -50,9 +56,15 @@ class Transformer:
         step_rows: int = 0,
     ) -> Self:
         """Read the shard's slices of canonical `tensors`. A plan has at most `step_rows` rows."""
-        rope, positions = shard.config.rope, shard.config.max_positions
-        rope_table = RopeTable(rope, positions, step_rows, ops) if rope else None
-        return cls(shard, load_weights(shard, tensors, ops), ops, group, rope_table)
+        config = shard.config
+        ropes = filter(None, (config.rope, config.window_rope))
+        tables = {rope: RopeTable(rope, config.max_positions, step_rows, ops) for rope in ropes}
+        return cls(shard, load_weights(shard, tensors, ops), ops, group, tables)
+
+    def norm(self, path: str) -> Norm | None:
+        """The norm at `path`, if the model has one there."""
+        spec, parameters = specs.norm_spec(self.shard.config), self.weights.get(path)
+        return Norm(*parameters, spec.epsilon, spec.rms) if parameters else None
 
     def step(
         self,
@@ -72,14 +84,20 @@ class Transformer:
         if send is not None:
             ops.send(stream.total(ops), send)
             return None
-        x, _ = ops.add_norm(*stream, _norm(specs.norm_spec(config), self.weights[specs.FINAL_NORM]))
-        return self.logits(x)
+        x, _ = stream.add_norm(self.norm(specs.FINAL_NORM), ops)
+        return self.logits(self._project(x, specs.PROJECT_OUT))
 
     def embed(self, batch: Batch) -> Stream:
-        words = self.embed_words(batch)
-        if positions := self.weights.get(specs.POSITION_EMBEDDINGS):
-            return Stream(words, None, self.ops.position_embedding(batch, positions.weight))
-        return Stream(words)
+        stream = self.embedding_terms(batch)
+        if norm := self.norm(specs.EMBEDDING_NORM):
+            return Stream(self.ops.normalize(stream.total(self.ops), None, norm))
+        return stream
+
+    def embedding_terms(self, batch: Batch) -> Stream:
+        words = self._project(self.embed_words(batch), specs.PROJECT_IN)
+        table = self.weights.get(specs.POSITION_EMBEDDINGS)
+        positions = self.ops.position_embedding(batch, table.weight) if table else None
+        return Stream(words, None, positions, self.shard.config.embedding_multiplier)
 
     def embed_words(self, batch: Batch) -> Rows:
         table = self.weights[specs.WORD_EMBEDDINGS].weight
@@ -94,58 +112,110 @@ class Transformer:
 
     def logits(self, x: Rows) -> Rows:
         head = self.weights.get(specs.OUTPUT_LAYER) or self.weights[specs.WORD_EMBEDDINGS]
-        return self.ops.logits(x, head.weight, self.group, self.shard.vocabulary.sizes)
+        config, sizes = self.shard.config, self.shard.vocabulary.sizes
+        after = Head(head.bias, config.logit_multiplier, config.logit_softcap)
+        return self.ops.logits(x, head.weight, self.group, sizes, after)
+
+    def _project(self, x: Rows, path: str) -> Rows:
+        linear = self.weights.get(path)
+        return self.ops.partial_linear(x, linear.weight) if linear else x
 
 
 class TransformerLayer:
+    """Attention and the MLP, in one of the layouts that `config.Residual` lists."""
+
     def __init__(self, model: Transformer, index: int) -> None:
-        path, weights = f"layers.{index}", model.weights
+        path = f"layers.{index}"
         self.index = index - model.shard.layers.start  # within this pipeline stage
         self.spec = spec = specs.layer_spec(model.shard.config, index)
-        self.input_norm = _norm(spec.norm, weights[f"{path}.input_layernorm"])
+        self.input_norm = model.norm(f"{path}.input_layernorm")
         self.attention = ParallelAttention(
             model, spec.attention, f"{path}.self_attention", self.index
         )
-        self.mlp_norm = _norm(spec.norm, weights[f"{path}.post_attention_layernorm"])
+        self.attention_output_norm = model.norm(f"{path}.attention_output_layernorm")
+        self.mlp_norm = model.norm(f"{path}.post_attention_layernorm")
         self.mlp = ParallelMLP(model, spec.mlp, f"{path}.mlp")
+        self.mlp_output_norm = model.norm(f"{path}.mlp_output_layernorm")
 
     def __call__(self, stream: Stream, batch: Batch, ops: Backend, outputs_only: bool) -> Stream:
         """With `outputs_only`, rows whose logits nobody wants stop once their KV is written."""
         x, residual = self._add_norm(stream, self.input_norm, ops)
-        update, bias = self.attention(x, batch, ops, outputs_only)
+        output = self.attention(x, batch, ops, outputs_only)
         if outputs_only:
             residual = ops.take_outputs(batch, residual)
-        x, residual = self._add_norm(Stream(update, bias, residual), self.mlp_norm, ops)
-        return Stream(*self.mlp(x, ops), residual)
+        stream = self._join(*output, residual, self.attention_output_norm, ops)
+        if self.spec.residual == "parallel_shared_norm":
+            x, residual = ops.take_outputs(batch, x) if outputs_only else x, stream.total(ops)
+        elif self.spec.residual == "parallel":
+            x, residual = Stream(residual).add_norm(self.mlp_norm, ops)[0], stream.total(ops)
+        else:
+            x, residual = self._add_norm(stream, self.mlp_norm, ops)
+        return self._join(*self.mlp(x, ops), residual, self.mlp_output_norm, ops)
 
-    def _add_norm(self, stream: Stream, norm: Norm, ops: Backend) -> tuple[Rows, Rows]:
+    def _add_norm(self, stream: Stream, norm: Norm | None, ops: Backend) -> tuple[Rows, Rows]:
         """A sublayer's input and its residual."""
-        normed, total = ops.add_norm(*stream, norm)
-        return normed, normed if self.spec.residual == "normed_residual" else total
+        normed, total = stream.add_norm(norm, ops)
+        return normed, normed if self.spec.normed_residual else total
+
+    def _join(
+        self, update: Rows, bias: Array | None, residual: Rows, norm: Norm | None, ops: Backend
+    ) -> Stream:
+        """The stream after a sublayer, whose output is `update + bias`."""
+        stream = Stream(update, bias, residual, self.spec.residual_multiplier)
+        if norm is None:
+            return stream
+        if self.spec.residual == "post_norm":
+            return Stream(ops.normalize(stream.total(ops), None, norm))
+        return stream._replace(update=ops.normalize(update, bias, norm), bias=None)
 
 
 class ParallelAttention:
     def __init__(
         self, model: Transformer, spec: specs.AttentionSpec, path: str, layer: int
     ) -> None:
-        self.group, weights, norm = model.group, model.weights, spec.qk_norm
+        self.group, self.clip = model.group, spec.clip
+        shard, config, weights = model.shard, model.shard.config, model.weights
         self.qkv, self.dense = weights[f"{path}.query_key_value"], weights[f"{path}.dense"]
+        self.gate = weights.get(f"{path}.output_gate")
+        query_norm, key_norm = model.norm(f"{path}.query_norm"), model.norm(f"{path}.key_norm")
+        self.heads_norm = None
+        if spec.heads_norm and query_norm and key_norm:
+            self.heads_norm = HeadsNorm(
+                query=query_norm,
+                key=key_norm,
+                head_size=config.head_size,
+                heads=shard.heads,
+                kv_heads=shard.kv_heads,
+                copied_kv_heads=shard.copied_kv_heads,
+                total_heads=config.num_attention_heads,
+                total_kv_heads=config.num_kv_heads,
+            )
         self.core = Attention(
             layer=layer,
-            head_size=model.shard.config.head_size,
-            kv_of_head=model.shard.kv_of_head,
+            head_size=config.head_size,
+            kv_of_head=shard.kv_of_head,
             scale=spec.scale,
             window=spec.window,
-            rotation=model.rope_table.rotation if spec.rope and model.rope_table else None,
-            query_norm=_norm(norm, weights[f"{path}.query_norm"]) if norm else None,
-            key_norm=_norm(norm, weights[f"{path}.key_norm"]) if norm else None,
+            rotation=model.rope_tables[spec.rope].rotation if spec.rope else None,
+            query_norm=query_norm if spec.qk_norm else None,
+            key_norm=key_norm if spec.qk_norm else None,
+            softcap=spec.softcap,
+            alibi=model.alibi if spec.alibi else None,
+            sinks=weights[f"{path}.sinks"].weight if spec.sinks else None,
         )
 
     def __call__(
         self, x: Rows, batch: Batch, ops: Backend, outputs_only: bool
     ) -> tuple[Rows, Array | None]:
         qkv = ops.linear(x, *self.qkv, None)
+        if self.heads_norm:
+            qkv = ops.norm_across_heads(qkv, self.heads_norm, self.group)
+        if self.clip:
+            qkv = ops.clamp(qkv, self.clip)
         context = ops.attention(batch, qkv, self.core, outputs_only)
+        if self.gate:
+            x = ops.take_outputs(batch, x) if outputs_only else x
+            context = ops.sigmoid_gate(context, ops.linear(x, *self.gate, None))
         return _row_parallel(context, self.dense, ops, self.group)
 
 
@@ -164,7 +234,3 @@ def _row_parallel(
 ) -> tuple[Rows, Array | None]:
     """The all-reduced matmul, and its bias, which is added once together with the residual."""
     return ops.reduce(ops.partial_linear(x, linear.weight), group), linear.bias
-
-
-def _norm(spec: specs.NormSpec, parameters: Parameters) -> Norm:
-    return Norm(*parameters, spec.epsilon, spec.rms)

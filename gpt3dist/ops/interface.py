@@ -29,6 +29,11 @@ ACTIVATIONS = {
     "gelu": ActivationSpec(2),
     "squared_relu": ActivationSpec(3),
     "swiglu": ActivationSpec(4, gated=True),
+    "relu": ActivationSpec(5),
+    "geglu_tanh": ActivationSpec(6, gated=True),
+    "geglu": ActivationSpec(7, gated=True),
+    # a * sigmoid(1.702 * a) * (u + 1), where a = min(gate, 7) and u is up, clamped to [-7, 7].
+    "clamped_swiglu": ActivationSpec(8, gated=True),
 }
 
 
@@ -72,6 +77,38 @@ class Rotation(NamedTuple):
     interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + pairs)
 
 
+class Alibi(NamedTuple):
+    """Adds scale * slope * (key position - query position) to a scaled score."""
+
+    slopes: Array  # [local query heads] fp32
+    scale: float = 1.0
+    bfloat16: bool = False  # it adds scale * bf16(slope * bf16(key position)) instead
+
+
+class HeadsNorm(NamedTuple):
+    """An RMSNorm across all ranks' query heads, and another across their key heads."""
+
+    query: Norm  # with this rank's part of the gain
+    key: Norm
+    head_size: int
+    heads: range  # this rank's query heads
+    kv_heads: range
+    copied_kv_heads: int  # of those, the leading ones that an earlier rank holds and counts
+    total_heads: int
+    total_kv_heads: int
+
+
+class Head(NamedTuple):
+    """What follows the head's matmul y: softcap * tanh((scale * y + bias) / softcap)."""
+
+    bias: Array | None = None
+    scale: float = 1.0
+    softcap: float = 0.0  # 0 for none
+
+
+PLAIN_HEAD = Head()
+
+
 @dataclass(frozen=True)
 class Attention:
     """One layer's attention on one rank. Its input is [query heads | key heads | value heads]."""
@@ -84,10 +121,18 @@ class Attention:
     rotation: Rotation | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    softcap: float = 0.0  # a scaled score s becomes softcap * tanh(s / softcap), before ALiBi
+    alibi: Alibi | None = None
+    sinks: Array | None = None  # [local query heads] fp32: logits that only join the denominator
 
     @property
     def kv_heads(self) -> int:
         return len(set(self.kv_of_head))
+
+    @property
+    def adjusts_scores(self) -> bool:
+        """Whether the softmax takes more than scaled and masked scores."""
+        return bool(self.softcap or self.alibi) or self.sinks is not None
 
 
 class KVShape(NamedTuple):
@@ -152,18 +197,36 @@ class Backend(Protocol):
         """A column-parallel matmul, fused with its bias and activation."""
 
     def partial_linear(self, x: Rows, matrix: Matrix) -> Rows:
-        """This rank's term of a row-parallel matmul."""
+        """A matmul with an fp32 result: a row-parallel layer's term, or a replicated layer."""
 
     def reduce(self, partial: Rows, group: Group) -> Rows:
         """The all-reduce of the ranks' partial sums."""
 
     def add_norm(
-        self, update: Rows, bias: Array | None, residual: Rows | None, norm: Norm | None
+        self,
+        update: Rows,
+        bias: Array | None,
+        residual: Rows | None,
+        norm: Norm | None,
+        scale: float = 1.0,
     ) -> tuple[Rows, Rows]:
-        """bias_dropout_add and a norm: (norm(sum), sum) of (update + bias) + residual in fp32.
+        """bias_dropout_add and a norm: (norm(sum), sum) of (update + bias) * scale + residual.
 
-        It may overwrite `residual`. Without a norm both results are the sum.
+        The sum is fp32, and may overwrite `residual`. The first result is for matmuls to read;
+        without a norm it is the sum too.
         """
+
+    def normalize(self, x: Rows, bias: Array | None, norm: Norm) -> Rows:
+        """norm(x + bias) in fp32, for the residual stream."""
+
+    def norm_across_heads(self, qkv: Rows, spec: HeadsNorm, group: Group) -> Rows:
+        """Norms the queries and keys of attention's input, with one small all-reduce."""
+
+    def clamp(self, x: Rows, limit: float) -> Rows:
+        """To [-limit, limit]."""
+
+    def sigmoid_gate(self, x: Rows, gate: Rows) -> Rows:
+        """x * sigmoid(gate)."""
 
     def attention(self, batch: Batch, qkv: Rows, spec: Attention, outputs_only: bool) -> Rows:
         """RoPE and the KV write for every row, then scale_mask_softmax attention."""
@@ -171,7 +234,9 @@ class Backend(Protocol):
     def take_outputs(self, batch: Batch, x: Rows) -> Rows:
         """The rows whose logits are wanted."""
 
-    def logits(self, x: Rows, table: Matrix, group: Group, sizes: Sequence[int]) -> Rows:
+    def logits(
+        self, x: Rows, table: Matrix, group: Group, sizes: Sequence[int], head: Head = PLAIN_HEAD
+    ) -> Rows:
         """fp32 logits over the whole vocabulary, of which rank r holds `sizes[r]` ids."""
 
     def receive(self, batch: Batch, width: int, fill: Callable[[Array], None]) -> Rows:

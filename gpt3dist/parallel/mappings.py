@@ -47,16 +47,16 @@ def column_parallel_linear(
     return _GatheredLinear.apply(x, weight, group, rows)
 
 
-def tie_copied_heads(qkv: Tensor, group: Group, span: range, total: int) -> Tensor:
+def tie_copied_heads(qkv: Tensor, group: Group, span: range, total: int, parts: int) -> Tensor:
     """Every copy of a key or value head gets the sum of the copies' gradients.
 
-    `qkv` ends with rows `span` of the model's `total` key rows, then the same value rows.
+    `qkv` ends with rows `span` of `total` in each of `parts` tensors: the keys', then the values'.
     """
 
     def backward(grad: Tensor) -> Tensor:
-        queries, own = grad.tensor_split([len(grad) - 2 * len(span)])
-        whole = grad.new_zeros(2, total, *grad.shape[1:])
-        whole[:, span.start : span.stop] = own.unflatten(0, (2, len(span)))
+        queries, own = grad.tensor_split([len(grad) - parts * len(span)])
+        whole = grad.new_zeros(parts, total, *grad.shape[1:])
+        whole[:, span.start : span.stop] = own.unflatten(0, (parts, len(span)))
         return torch.cat([queries, *_sum(whole, group)[:, span.start : span.stop]])
 
     return _dual(qkv, group, _same, backward)

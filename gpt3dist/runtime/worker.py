@@ -51,8 +51,8 @@ class ModelRunner:
             self.program.build_draft()
             return None
         plan = Plan(message)
-        if self.model.rope_table:
-            self.model.rope_table.prepare(plan)
+        for table in self.model.rope_tables.values():
+            table.prepare(plan)
         return self.program.run(plan)
 
 

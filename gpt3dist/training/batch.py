@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from gpt3dist.model.config import GPT3Config
-from gpt3dist.ops.interface import Attention
+from gpt3dist.ops.interface import Alibi, Attention
 from gpt3dist.ops.plan import PAGE_TOKENS, pages_for
 from gpt3dist.ops.reference.attention import causal_mask, split_heads
+from gpt3dist.ops.reference.fused import alibi_bias
 from gpt3dist.parallel.cross_entropy import IGNORED
 from gpt3dist.parallel.layers import check_ids
 from gpt3dist.training.inference_params import InferenceParams
@@ -47,6 +48,13 @@ class DenseBatch:
         owners = list(spec.kv_of_head)
         return (q, k, v) if len(owners) == spec.kv_heads else (q, k[:, owners], v[:, owners])
 
+    def alibi_bias(self, alibi: Alibi | None) -> Tensor | None:
+        """Distances count the batch's columns, whatever `positions` say."""
+        if alibi is None:
+            return None
+        keys = torch.arange(self.past + self.length, device=self.mask.device)
+        return alibi_bias(alibi, keys[self.past :, None], keys)
+
     def hidden(self, window: int) -> Tensor:
         if not window:
             return self.mask
@@ -77,7 +85,9 @@ def dense_batch(
         tokens = input_ids.to(device).flatten()
     elif inputs_embeds is not None and input_ids is None:
         size, length, _ = _shape(
-            "inputs_embeds", inputs_embeds, ("batch", "length", config.hidden_size)
+            "inputs_embeds",
+            inputs_embeds,
+            ("batch", "length", config.embedding_size or config.hidden_size),
         )
         embeddings = inputs_embeds.to(device).flatten(0, 1)
     else:

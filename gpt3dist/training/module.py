@@ -16,7 +16,7 @@ from gpt3dist.model.rope import rope_table
 from gpt3dist.model.transformer import Stream, Transformer, TransformerLayer
 from gpt3dist.ops.interface import Group
 from gpt3dist.ops.plan import pages_for
-from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.reference import TorchBackend, fused
 from gpt3dist.parallel.cross_entropy import IGNORED, vocab_parallel_cross_entropy
 from gpt3dist.parallel.layers import embed
 from gpt3dist.parallel.mappings import gather_from_ranks, tie_copied_heads
@@ -56,7 +56,7 @@ class GPT3Module(nn.Module):
         super().__init__()
         loaded = Transformer.load(shard, tensors, TorchBackend(dtype, device=device), group)
         self.config, self.shard, self.group = shard.config, shard, group
-        self.rope_table, weights = loaded.rope_table, dict(loaded.weights)
+        self.rope_tables, weights = loaded.rope_tables, dict(loaded.weights)
         self.embedding = nn.Module()
         words = _WordEmbeddings(weights.pop(spec.WORD_EMBEDDINGS), shard.vocabulary, group)
         positions = weights.pop(spec.POSITION_EMBEDDINGS, None)
@@ -141,10 +141,11 @@ class GPT3Module(nn.Module):
     def _with_rope(self, batch: DenseBatch) -> DenseBatch:
         """As in transformers, a call's last position chooses the frequencies of all its rows."""
         rope, length = self.config.rope, int(batch.positions.max()) + 1
-        if rope is None or self.rope_table is None:
+        if rope is None:
             return batch
         if length <= (rope.switch_length or length):
-            self.rope_table.extend(length)
+            for table in self.rope_tables.values():
+                table.extend(length)
             return batch
         cached_length = length - batch.length
         if rope.kind == "longrope" and batch.past and cached_length <= (rope.switch_length or 0):
@@ -202,15 +203,19 @@ class _ForwardPass(Transformer):
     def __init__(
         self, module: GPT3Module, make_ops: Callable[[int], DifferentiableOps], keep_states: bool
     ) -> None:
-        weights = {path: _parameters(module, path) for path in module.shard.modules}
-        super().__init__(module.shard, weights, make_ops(0), module.group, module.rope_table)
+        ops = make_ops(0)
+        weights = {path: _parameters(module, path, ops) for path in module.shard.modules}
+        super().__init__(module.shard, weights, ops, module.group, module.rope_tables)
         self._recompute = module.activation_checkpointing and torch.is_grad_enabled()
         self._make_ops, self._keep_states = make_ops, keep_states
         self.states: list[Tensor] = []
 
     def embed(self, batch: DenseBatch) -> Stream:
-        words, _, positions = super().embed(batch)
-        return Stream(self.ops.embedding_dropout(words, positions))
+        words, _, positions, scale = self.embedding_terms(batch)
+        total = fused.bias_dropout_add(words, None, positions, scale=scale)
+        if norm := self.norm(spec.EMBEDDING_NORM):
+            total = self.ops.normalize(total, None, norm)
+        return Stream(self.ops.embedding_dropout(total))
 
     def embed_words(self, batch: DenseBatch) -> Tensor:
         if batch.embeddings is None:
@@ -265,14 +270,17 @@ def _attach(root: nn.Module, path: str, module: nn.Module) -> None:
         _attach(root.get_submodule(name), rest, module)
 
 
-def _parameters(model: GPT3Module, path: str) -> Parameters:
+def _parameters(model: GPT3Module, path: str, ops: DifferentiableOps) -> Parameters:
     held = attrgetter(path)(model)
     if isinstance(held, Tensor):
         return Parameters(held, None)
     shard, weight, bias = model.shard, held.weight, held.bias
-    stacked_axes = [axes[0] for axes in shard.modules[path].parts.values()]
-    if "kv_heads" in stacked_axes and shard.copies_kv_heads:
-        rows = shard.span("kv_heads"), shard.config.num_kv_heads * shard.config.head_size
+    if shard.modules[path].kind == "replicated":
+        return Parameters(ops.replicated(weight), ops.replicated(bias))
+    kv_parts = sum(axes[0] == "kv_heads" for axes in shard.modules[path].parts.values())
+    if kv_parts and shard.copies_kv_heads:
+        total = shard.config.num_kv_heads * shard.config.head_size
+        rows = shard.span("kv_heads"), total, kv_parts
         weight = tie_copied_heads(weight, model.group, *rows)
         bias = None if bias is None else tie_copied_heads(bias, model.group, *rows)
     return Parameters(weight, bias)

@@ -7,7 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpt3dist.ops.interface import Activation, Attention, Batch, Group, Matrix, Norm
+from gpt3dist.ops.interface import (
+    PLAIN_HEAD,
+    Activation,
+    Attention,
+    Batch,
+    Group,
+    Head,
+    Matrix,
+    Norm,
+)
 from gpt3dist.ops.reference import TorchBackend, fused
 from gpt3dist.parallel import mappings
 from gpt3dist.training.dropout import RandomStream
@@ -55,7 +64,7 @@ class DifferentiableOps(TorchBackend):
         return x if self.rows is None else mappings.gather_from_ranks(x, self.group, self.rows, 0)
 
     def replicated(self, vector: Tensor | None) -> Tensor | None:
-        """A bias that every rank holds and applies to its own rows."""
+        """A parameter that every rank holds and applies to its own rows."""
         if vector is None or self.rows is None:
             return vector
         return mappings.copy_to_ranks(vector, self.group)
@@ -74,22 +83,32 @@ class DifferentiableOps(TorchBackend):
     def reduce(self, partial: Tensor, group: Group) -> Tensor:
         return self.scatter_rows(mappings.reduce_from_ranks(partial, group))
 
-    def logits(self, x: Tensor, table: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
+    def logits(
+        self, x: Tensor, table: Tensor, group: Group, sizes: Sequence[int], head: Head = PLAIN_HEAD
+    ) -> Tensor:
         """This rank's columns only, which are all that the loss needs."""
-        return self.linear(x, table, None, None).float()
+        return fused.finish_logits(self.linear(x, table, None, None).float(), head)
 
-    def embedding_dropout(self, words: Tensor, positions: Tensor | None) -> Tensor:
-        total = fused.bias_dropout_add(words, None, positions)
+    def embedding_dropout(self, total: Tensor) -> Tensor:
         return self._residual(fused.dropout(total, *self._hidden_mask(total)))
 
     def add_norm(
-        self, update: Tensor, bias: Tensor | None, residual: Tensor | None, norm: Norm | None
+        self,
+        update: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        norm: Norm | None,
+        scale: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
         total = update  # without a residual it is a layer's input, already summed
         if residual is not None:
-            arguments = self.replicated(bias), residual, *self._hidden_mask(update)
+            arguments = self.replicated(bias), residual, *self._hidden_mask(update), scale
             total = self._residual(self._fused(fused.bias_dropout_add, update, *arguments))
         return fused.normalize(total, norm if self.rows is None else self._copy(norm)), total
+
+    def normalize(self, x: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        total = fused.bias_dropout_add(x, self.replicated(bias), None)
+        return fused.normalize(total, norm if self.rows is None else self._copy(norm))
 
     def attention(self, batch: Batch, qkv: Tensor, spec: Attention, outputs_only: bool) -> Tensor:
         """`batch` is a DenseBatch."""
@@ -102,11 +121,17 @@ class DifferentiableOps(TorchBackend):
         # Layer scaling shrinks the scores until they are in fp32, so that fp16 does not overflow.
         factor = spec.layer + 1.0 if options.query_key_layer_scaling else 1.0
         scores = (q.float() * (spec.scale / factor)).to(dtype) @ k.to(dtype).mT
-        weights = self._fused(fused.scale_mask_softmax, scores, batch.hidden(spec.window), factor)
+        adjustments = spec.softcap, batch.alibi_bias(spec.alibi), spec.sinks
+        hidden = batch.hidden(spec.window)
+        weights = self._fused(fused.scale_mask_softmax, scores, hidden, factor, *adjustments)
         if probability := options.attention_dropout:
             keep = self._random.separate(options.heads, (len(q), *scores.shape[2:]), probability)
             weights = fused.dropout(weights, keep.transpose(0, 1), probability)
         return (weights.to(dtype) @ v.to(dtype)).transpose(1, 2).flatten(2).flatten(0, 1)
+
+    def _sum_squares(self, squares: Tensor, group: Group) -> Tensor:
+        """Each rank applies the sum to its own heads, so its gradients are summed too."""
+        return mappings.copy_to_ranks(mappings.reduce_from_ranks(squares, group), group)
 
     def _fused(self, function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
         jit = self.options.jit and x.numel()

@@ -33,6 +33,34 @@ CONFIGS = {
     "wide": config(70, 1100, 40, 1, 1, 144, **LLAMA),  # several groups, each cut into spans
     "relu": config(70, 16, 33, 1, 1, 128, activation="squared_relu", qk_norm=True),
 }  # fmt: skip
+# Between them, every residual layout and every setting beyond GPT's and LLaMA's.
+TRAITS = {
+    "parallel": config(
+        130, 40, 70, 6, 6, 8, residual="parallel", alibi=True, embedding_norm=True,
+        activation="geglu", attention_output_gate=True, sliding_windows=(0, 9),
+    ),
+    "shared_norm": config(
+        130, 40, 70, 3, 1, 20, residual="parallel_shared_norm", alibi=True, alibi_scale=0.25,
+        alibi_bfloat16=True, head_bias=True, tied_head=False, logit_multiplier=0.5,
+    ),
+    "post_norm": config(
+        70, 40, 70, 2, 2, 16, residual="post_norm", final_norm=False, embedding_size=21,
+        activation="relu", embedding_multiplier=2.0,
+    ),
+    "output_norm": config(
+        70, 40, 70, 6, 2, 12, residual="output_norm", qk_norm_across_heads=True, clip_qkv=1.5,
+        rope=RopeConfig(dims=12), layers_without_rope=(1,), residual_multiplier=0.7, **LLAMA,
+    ),
+    "sandwich": config(
+        200, 40, 70, 4, 2, 16, residual="sandwich_norm", activation="geglu_tanh",
+        rope=RopeConfig(dims=16), window_rope=RopeConfig(dims=8, theta=50.0),
+        sliding_windows=(5, 0), embedding_multiplier=6.0, attention_softcap=1.5, logit_softcap=2.0,
+    ),
+    "sinks": config(
+        70, 40, 70, 4, 2, 16, attention_sinks=True, activation="clamped_swiglu",
+        rope=RopeConfig(dims=16), sliding_windows=(5, 0), residual_multiplier=0.3,
+    ),
+}  # fmt: skip
 # Precision, and the error allowed relative to the logits' size: a few roundings of the format.
 MODES = {
     "fp32": ("float32", None, 1e-5),
@@ -48,6 +76,8 @@ def weights(config):
     for index, (name, (_, shape)) in enumerate(canonical_tensors(config).items()):
         values = torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 if shape[1:] else 0.1)
         values += name.endswith("norm.weight")
+        if config.activation == "clamped_swiglu" and name.endswith(("gate.bias", "up.bias")):
+            values *= 60  # so that some units reach the limits
         tensors[name] = values.t().contiguous().t() if index % 3 == 0 else values  # as Conv1D is
     return tensors
 
@@ -55,8 +85,8 @@ def weights(config):
 def program(config, ops, shard=None, group=None, tensors=None, rows=320):
     shard = shard or Shard(config)
     model = Transformer.load(shard, tensors or weights(config), ops, group or SingleRank())
-    if model.rope_table:
-        model.rope_table.extend(rows)
+    for table in model.rope_tables.values():
+        table.extend(rows)
     memory = ops.kv_memory(shard.kv_shape, rows // 5)
     return ops.compile(model.step, memory, PlanLimits(rows, rows, rows))
 

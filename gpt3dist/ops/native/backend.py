@@ -9,9 +9,12 @@ import numpy as np
 from gpt3dist.ops.capabilities import CAPABILITIES
 from gpt3dist.ops.interface import (
     ACTIVATIONS,
+    PLAIN_HEAD,
     Activation,
     Attention,
     Group,
+    Head,
+    HeadsNorm,
     KVShape,
     Norm,
     PlanLimits,
@@ -93,11 +96,33 @@ class NativeBackend:
         return self._recording.collectives.all_reduce(self._recording.tape, partial, group)
 
     def add_norm(
-        self, update: Rows, bias: np.ndarray | None, residual: Rows | None, norm: Norm | None
+        self,
+        update: Rows,
+        bias: np.ndarray | None,
+        residual: Rows | None,
+        norm: Norm | None,
+        scale: float = 1.0,
     ) -> tuple[Rows, Rows]:
+        _refuse(scale != 1, "multipliers")
         return self._add_norm(update, bias, residual, _norm(norm))
 
+    def normalize(self, x: Rows, bias: np.ndarray | None, norm: Norm) -> Rows:
+        return self.add_norm(x, bias, None, norm)[0]
+
+    def norm_across_heads(self, qkv: Rows, spec: HeadsNorm, group: Group) -> Rows:
+        _refuse(True, "norm across heads")
+        return qkv
+
+    def clamp(self, x: Rows, limit: float) -> Rows:
+        _refuse(True, "clip_qkv")
+        return x
+
+    def sigmoid_gate(self, x: Rows, gate: Rows) -> Rows:
+        _refuse(True, "output gate")
+        return x
+
     def attention(self, batch: KVMemory, qkv: Rows, spec: Attention, outputs_only: bool) -> Rows:
+        _refuse(spec.adjusts_scores, "ALiBi, sinks or capped scores")
         first_head = np.searchsorted(spec.kv_of_head, range(spec.kv_heads + 1)).astype(np.int32)
         self._recording.tape.keep.append(first_head)
         attention = abi.Attention(
@@ -125,14 +150,17 @@ class NativeBackend:
         self._recording.tape.add(Op(OpKind.TAKE_OUTPUTS), {"input": x.floats()}, out=out)
         return out
 
-    def logits(self, x: Rows, table: Packed, group: Group, sizes: Sequence[int]) -> Rows:
+    def logits(
+        self, x: Rows, table: Packed, group: Group, sizes: Sequence[int], head: Head = PLAIN_HEAD
+    ) -> Rows:
+        _refuse(head.bias is not None or head[1:] != (1, 0), "head bias, multiplier or cap")
         real = table.as_head or table
         if self._recording.observes(x, real):
             return x
-        head = self._recording.weights(real)
-        calibrated, bias = self._calibrated(x, head)
-        part = self._matmul(calibrated, head, bias, None)
-        if head is not real:  # a draft's best logits are recomputed with the real head
+        weights = self._recording.weights(real)
+        calibrated, bias = self._calibrated(x, weights)
+        part = self._matmul(calibrated, weights, bias, None)
+        if weights is not real:  # a draft's best logits are recomputed with the real head
             calibrated, bias = self._calibrated(x, real)
             op = Op(OpKind.REFINE, matrix=real.matrix, bias=address(bias))
             self._recording.tape.add(op, {"input": calibrated.floats()}, out=part)
@@ -193,6 +221,7 @@ class NativeBackend:
         else:
             kind = Format.F32
         code = ACTIVATIONS[activation].native_code if activation else 0
+        _refuse(code > 4, str(activation))
         op = Op(OpKind.LINEAR, code, matrix=matrix, bias=address(bias))
         out = Rows(matrix.outputs, x.outputs_only, exact=bool(matrix.exact))
         self._recording.tape.add(op, {"input": x.encode(kind, matrix)}, out=out)
@@ -206,6 +235,11 @@ class NativeBackend:
         op = Op(OpKind.ADD_NORM, bias=address(bias), norm=norm)
         self._recording.tape.add(op, reads, out=out, total=total)
         return out, total
+
+
+def _refuse(wanted: bool, trait: str) -> None:
+    if wanted:
+        raise ValueError(f"the native back end has no {trait}: use backend='torch'")
 
 
 def _norm(norm: Norm | None) -> abi.Norm:

@@ -17,7 +17,7 @@ class Collectives:
     def __init__(self, limits: PlanLimits) -> None:
         self.logits: Slot | None = None
         self._limits = limits
-        self._sums: list[Bytes] = []
+        self._sums: dict[int, list[Bytes]] = {}  # by the bytes of one rank's partial sums
         self._turn = 0
         self._shared: SharedGroup | None = None
 
@@ -26,14 +26,15 @@ class Collectives:
         slot.format = Format.F64 if partial.exact else Format.F32
         if isinstance(group, SharedGroup):
             size = Slot(slot.width, False, Format.F64).stride * self._limits.rows
-            if not self._sums:
+            if size not in self._sums:
                 self._shared = group
-                self._sums = [group.allocate(size * n) for n in (group.size, group.size, 1)]
+                self._sums[size] = [group.allocate(size * n) for n in (group.size, group.size, 1)]
+            sums = self._sums[size]
             # Two sets in turn, so that a rank can write the next sum while others read this one.
             self._turn ^= 1
-            slot.memory = self._sums[self._turn][group.rank * size :]
+            slot.memory = sums[self._turn][group.rank * size :]
             op.peers = group.peers
-            op.peers.sums, op.peers.slot_stride = self._sums[2].ctypes.data, size
+            op.peers.sums, op.peers.slot_stride = sums[2].ctypes.data, size
         else:
             tape.add(lambda plan: group.all_reduce(slot.array(plan)), {"input": slot})
         out = Rows(partial.width, partial.outputs_only)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from gpt3dist.ops.interface import Attention, Rotation
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
-from gpt3dist.ops.reference.fused import normalize
-from gpt3dist.ops.reference.tiling import Tiling
+from gpt3dist.ops.reference.fused import alibi_bias, normalize, scale_mask_softmax
+from gpt3dist.ops.reference.tiling import TileBatch, Tiling
 from gpt3dist.ops.reference.transfer import upload
 
 
@@ -38,6 +38,22 @@ def causal_mask(queries: Tensor, keys: Tensor, window: int) -> Tensor:
     return (distance < 0) | (distance >= window) if window else distance < 0
 
 
+def _unfused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, tiles: TileBatch, spec: Attention
+) -> Tensor:
+    """For the scores that torch's kernel cannot express. Queries and the result are
+    [tiles, KV heads, rows, queries a KV head, head size]."""
+    by_head = queries.transpose(2, 3)
+    scores = (by_head.flatten(2, 3) @ keys.mT).view(len(keys), -1, queries.shape[2], keys.shape[2])
+    hidden = tiles.mask[:, :, :: queries.shape[3]] < 0
+    bias = (
+        alibi_bias(spec.alibi, tiles.query_positions, tiles.key_positions) if spec.alibi else None
+    )
+    weights = scale_mask_softmax(scores, hidden, spec.scale, spec.softcap, bias, spec.sinks)
+    context = weights.reshape(*keys.shape[:2], -1, keys.shape[2]) @ values
+    return context.view(by_head.shape).transpose(2, 3)
+
+
 class PagedBatch:
     """A plan as tensors, with KV memory of [layers, pages, 2, heads, page tokens, head size]."""
 
@@ -64,16 +80,20 @@ class PagedBatch:
         if (kind := (spec.window, spec.kv_of_head)) not in self._tilings:
             self._tilings[kind] = Tiling(self._plan, spec, memory.device)
         tiling, contexts = self._tilings[kind], []
-        for rows, slots, mask in tiling.tile_batches():
+        for tiles in tiling.tile_batches():
+            rows, slots = tiles.rows, tiles.slots
             at = slots + tiling.head_offsets  # [2, tiles, KV heads, keys]
             stored = memory.view(-1, size).index_select(0, at.view(-1))
             keys, values = stored.view(*at.shape, size).float().unbind()
             # The query heads of one KV head become extra rows, so its keys are gathered once.
             shape = len(slots), -1, keys.shape[1], tiling.group_size, size
             queries = q.index_select(0, rows).float().view(shape).transpose(1, 2)
-            context = F.scaled_dot_product_attention(
-                queries.flatten(2, 3), keys, values, mask, scale=spec.scale
-            )
+            if spec.adjusts_scores:
+                context = _unfused_attention(queries, keys, values, tiles, spec)
+            else:
+                context = F.scaled_dot_product_attention(
+                    queries.flatten(2, 3), keys, values, tiles.mask, scale=spec.scale
+                )
             contexts.append(
                 context.reshape(queries.shape).transpose(1, 2).reshape(-1, *q.shape[1:])
             )

@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt3dist.ops.interface import Activation, Attention, Group, KVShape, Norm, PlanLimits
+from gpt3dist.ops.interface import (
+    PLAIN_HEAD,
+    Activation,
+    Attention,
+    Group,
+    Head,
+    HeadsNorm,
+    KVShape,
+    Norm,
+    PlanLimits,
+)
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
 from gpt3dist.ops.reference import fused
 from gpt3dist.ops.reference.attention import PagedBatch, split_heads
@@ -79,10 +89,33 @@ class TorchBackend:
         return partial
 
     def add_norm(
-        self, update: Tensor, bias: Tensor | None, residual: Tensor | None, norm: Norm | None
+        self,
+        update: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        norm: Norm | None,
+        scale: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
-        total = fused.bias_dropout_add(update, bias, residual)
+        total = fused.bias_dropout_add(update, bias, residual, scale=scale)
         return fused.normalize(total, norm), total
+
+    def normalize(self, x: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        return fused.normalize(fused.bias_dropout_add(x, bias, None), norm)
+
+    def norm_across_heads(self, qkv: Tensor, spec: HeadsNorm, group: Group) -> Tensor:
+        size = spec.head_size
+        q, k, v = qkv.float().split([len(spec.heads) * size, *2 * [len(spec.kv_heads) * size]], 1)
+        own = [x.square().sum(1) for x in (q, k[:, spec.copied_kv_heads * size :])]
+        q_squares, k_squares = self._sum_squares(torch.stack(own, 1), group).split(1, 1)
+        q = q * (q_squares / (spec.total_heads * size) + spec.query.epsilon).rsqrt()
+        k = k * (k_squares / (spec.total_kv_heads * size) + spec.key.epsilon).rsqrt()
+        return torch.cat([q * spec.query.weight, k * spec.key.weight, v], 1).to(qkv.dtype)
+
+    def clamp(self, x: Tensor, limit: float) -> Tensor:
+        return x.clamp(-limit, limit)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
 
     def attention(
         self, batch: PagedBatch, qkv: Tensor, spec: Attention, outputs_only: bool
@@ -93,8 +126,11 @@ class TorchBackend:
     def take_outputs(self, batch: PagedBatch, x: Tensor) -> Tensor:
         return x[batch.outputs]
 
-    def logits(self, x: Tensor, table: Tensor, group: Group, sizes: Sequence[int]) -> Tensor:
-        return group.all_gather(F.linear(x.to(self.dtype), table).float(), sizes, dim=1)
+    def logits(
+        self, x: Tensor, table: Tensor, group: Group, sizes: Sequence[int], head: Head = PLAIN_HEAD
+    ) -> Tensor:
+        own = fused.finish_logits(F.linear(x.to(self.dtype), table).float(), head)
+        return group.all_gather(own, sizes, dim=1)
 
     def receive(self, batch: PagedBatch, width: int, fill: Callable[[Tensor], None]) -> Tensor:
         x = self.empty((len(batch.tokens), width))
@@ -112,6 +148,9 @@ class TorchBackend:
         self, forward: Callable[[PagedBatch], Tensor | None], kv_memory: Tensor, limits: PlanLimits
     ) -> "EagerProgram":
         return EagerProgram(forward, kv_memory)
+
+    def _sum_squares(self, squares: Tensor, group: Group) -> Tensor:
+        return self.reduce(squares, group)
 
     def _floats(self, weight: Weight) -> Tensor:
         return to_torch(weight.dequantize()).to(self.device).to(self.dtype)

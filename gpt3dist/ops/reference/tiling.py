@@ -28,6 +28,8 @@ class TileBatch(NamedTuple):
     rows: Tensor  # [tiles * query rows]
     slots: Tensor  # [tiles, 1, keys]: where each key of KV head 0 is, in units of the head size
     mask: Tensor  # [tiles, 1, query rows * queries a KV head, keys], added to the scores
+    query_positions: Tensor  # [tiles, 1, query rows, 1]
+    key_positions: Tensor  # [tiles, 1, 1, keys]
 
 
 class Tiling:
@@ -61,6 +63,8 @@ class Tiling:
             # CUDA's kernel would copy a mask whose width is not a multiple of 16.
             height, width = int(rows[tiles].max()), pages_for(int(keys[tiles].max())) * PAGE_TOKENS
             per_key = 2 * len(owners) * spec.head_size + height * self.group_size
+            if spec.adjusts_scores:  # they are held whole, in about three copies
+                per_key += 3 * height * len(spec.kv_of_head)
             most = max(1, _CALL_ELEMENTS // (width * per_key))
             for part in np.split(tiles, range(most, len(tiles), most)):
                 calls.append(fields[:, part])
@@ -92,4 +96,6 @@ class Tiling:
             keys = keys.minimum(self._positions[last])
             pages = self._pages[table + keys // PAGE_TOKENS].long()
             slots = pages * self._page_slots + keys % PAGE_TOKENS
-            yield TileBatch(rows.flatten(), slots[:, None], mask)
+            yield TileBatch(
+                rows.flatten(), slots[:, None], mask, queries[:, :, :: self.group_size], columns
+            )

@@ -7,15 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpt3dist.ops.interface import (
+    PLAIN_HEAD,
     Activation,
     Attention,
     Batch,
     Group,
+    Head,
     KVShape,
     Norm,
     PlanLimits,
 )
-from gpt3dist.ops.reference import TorchBackend
+from gpt3dist.ops.reference import TorchBackend, fused
 from gpt3dist.ops.reference.int8 import Int8Matrix
 from gpt3dist.ops.triton.attention import attend
 from gpt3dist.ops.triton.embedding import gather
@@ -82,6 +84,7 @@ class TritonBackend(TorchBackend):
         bias: Tensor | None,
         activation: Activation | None,
     ) -> Tensor:
+        _refuse(activation)
         return linear(x, matrix, bias, activation, self.activations, self.gpu)
 
     def partial_linear(self, x: Tensor, matrix: Tensor | Int8Matrix) -> Tensor:
@@ -98,12 +101,20 @@ class TritonBackend(TorchBackend):
         bias: Tensor | None,
         residual: AddNorm | Tensor | None,
         norm: Norm | None,
+        scale: float = 1.0,
     ) -> tuple[AddNorm | Tensor, Tensor]:
+        if scale != 1:
+            update, bias = fused.bias_dropout_add(update, bias, None, scale=scale), None
         total = torch.empty_like(update, dtype=torch.float32)
         x = AddNorm(update, bias, None if residual is None else self._rows(residual), total, norm)
         return x if len(update) == 1 and norm else self._rows(x), total
 
+    def normalize(self, x: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        total = torch.empty_like(x, dtype=torch.float32)
+        return add_norm(AddNorm(x, bias, None, total, norm), torch.float32, self.gpu)
+
     def attention(self, batch: Batch, qkv: Tensor, spec: Attention, outputs_only: bool) -> Tensor:
+        _refuse(spec=spec)
         context = qkv  # which has no columns on a rank with no heads
         if spec.kv_of_head:
             context = attend(batch, qkv, spec, self.activations, self.gpu)
@@ -114,7 +125,12 @@ class TritonBackend(TorchBackend):
         return x if batch.all_outputs else gather(x, batch.step.outputs, x.dtype)
 
     def logits(
-        self, x: AddNorm | Tensor, table: Tensor, group: Group, sizes: Sequence[int]
+        self,
+        x: AddNorm | Tensor,
+        table: Tensor,
+        group: Group,
+        sizes: Sequence[int],
+        head: Head = PLAIN_HEAD,
     ) -> Tensor:
         """Those of a step that could have a graph end in one buffer, which all graphs share."""
         rows, whole = len(x if isinstance(x, Tensor) else x.update), group.size == 1
@@ -125,7 +141,10 @@ class TritonBackend(TorchBackend):
                 self.scratch_bytes = max(self.scratch_bytes, 3 * self._logits.nbytes)
         kept = self._logits[:rows] if rows <= GRAPH_OUTPUTS else None
         own = linear(x, table, None, None, torch.float32, self.gpu, kept if whole else None)
-        logits = group.all_gather(own[:, : sizes[group.rank]], sizes, dim=1)
+        own = own[:, : sizes[group.rank]]
+        if (finished := fused.finish_logits(own, head)) is not own:
+            own.copy_(finished)
+        logits = group.all_gather(own, sizes, dim=1)
         return logits if whole or kept is None else kept.copy_(logits)
 
     def receive(self, batch: Batch, width: int, fill: Callable[[Tensor], None]) -> Tensor:
@@ -147,6 +166,15 @@ class TritonBackend(TorchBackend):
 
     def _rows(self, x: AddNorm | Tensor) -> Tensor:
         return x if isinstance(x, Tensor) else add_norm(x, self.activations, self.gpu)
+
+
+def _refuse(activation: Activation | None = None, spec: Attention | None = None) -> None:
+    if activation in ("relu", "geglu_tanh", "geglu", "clamped_swiglu"):
+        raise ValueError(f"the triton back end has no {activation}: use backend='torch'")
+    if spec and spec.adjusts_scores:
+        raise ValueError(
+            "the triton back end has no ALiBi, sinks or capped scores: use backend='torch'"
+        )
 
 
 def _check_device(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """Tools, reasoning and /v1/responses with the openai client, and the routes of the tokenizer."""
 
 import json
+import random
 from typing import Literal
 
 import openai
@@ -173,6 +174,33 @@ def test_an_error_has_its_param_and_code(chat_client, path, fields, param, code)
     usual = {CHAT: {"messages": QUESTION}, RESPONSES: {"input": "Hi"}}.get(path, {})
     status, reply = chat_client.ask("POST", path, usual | fields)
     assert (status, reply["error"]["param"], reply["error"]["code"]) == (400, param, code)
+
+
+def test_odd_values_anywhere_in_a_body_never_cause_a_server_error(chat_client):
+    call = {"id": "a", "function": {"name": "weather", "arguments": "{}"}}
+    history = [*QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    history += [{"role": "tool", "tool_call_id": "a", "content": [{"type": "text", "text": "x"}]}]
+    items = [*QUESTION, {"type": "function_call", "call_id": "a", **call["function"]}]
+    items += [{"type": "function_call_output", "call_id": "a", "output": "x"}]
+    tool = {"type": "function", "function": {"name": "weather", "description": "Rain?"}}
+    chat = {"messages": history, "tools": [tool], "tool_choice": tool, "chat_template_kwargs": {}}
+    bodies = {
+        CHAT: chat | {"max_tokens": 1},
+        "/tokenize": chat,
+        RESPONSES: {"input": items, "text": {"format": {"type": "text"}}, "max_output_tokens": 1},
+    }
+    values = [None, True, -1, 0.5, "", "\ud800", [], [[]], [None], {}, {"type": []}, float("nan")]
+    rng, statuses = random.Random(0), set()
+    for _ in range(150):
+        path = rng.choice([*bodies])
+        node = body = json.loads(json.dumps(bodies[path]))
+        key = rng.choice([name for name in body if not name.startswith("max_")])
+        while isinstance(node[key], list | dict) and node[key] and rng.random() < 0.8:
+            node = node[key]
+            key = rng.choice([*node] if isinstance(node, dict) else range(len(node)))
+        node[key] = rng.choice(values)
+        statuses.add(chat_client.ask("POST", path, body)[0])
+    assert statuses == {200, 400}
 
 
 def test_tokenize_and_detokenize(chat_client, smollm):

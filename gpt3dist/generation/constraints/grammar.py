@@ -136,6 +136,8 @@ def _checked_grammar(option: str, source: str | ReplyFormat, names: SpecialNames
         raise ArgumentError(Argument(option), " is nested too deeply") from None
     except ArithmeticError:
         raise ArgumentError(Argument(option), " has a number that is too large") from None
+    except TypeError as error:  # from reading a tool's parameters one by one
+        raise ArgumentError(Argument(option), f" has a malformed schema: {error}") from error
     except ValueError as error:
         raise ArgumentError(Argument(option), f" {error}") from error
     # Forcing spells out all the text that a grammar dictates, however long: a{999999999}.

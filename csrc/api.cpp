@@ -111,6 +111,7 @@ Status replay(Context& context, const Op* ops, int count, const Step& step) {
             case WORDS: kernels.lookup(pool, *op, step.tokens, rows); break;
             case POSITIONS: kernels.lookup(pool, *op, step.positions, rows); break;
             case LINEAR: kernels.linear(pool, *op, rows); break;
+            case EXPERTS: kernels.experts(pool, *op, rows); break;
             case ADD_NORM: kernels.add_norm(pool, *op, rows); break;
             case REFINE: kernels.refine(pool, *op, rows); break;
             case REDUCE:

@@ -21,7 +21,8 @@ enum OpKind : int32_t {
     ATTENTION,
     TAKE_OUTPUTS,
     REFINE,
-    SYNC
+    SYNC,
+    EXPERTS
 };
 
 // Activations. A row is `width` values in padded groups of `group_size`; an I8 row ends with a
@@ -84,6 +85,8 @@ struct Peers {
     int32_t rank, size, may_spin;
 };
 
+struct Experts;  // see experts.h
+
 struct Op {
     int32_t kind, activation;
     int32_t first_id;
@@ -93,7 +96,10 @@ struct Op {
     StoredMatrix table;  // looked up in place of `matrix` when it has data
     const float* bias;
     Norm norm;
-    Attention attention;
+    union {
+        Attention attention;
+        const Experts* experts;
+    };
     Peers peers;
 };
 

@@ -6,6 +6,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "experts.h"
 #include "runtime.h"
 
 namespace {
@@ -26,6 +27,8 @@ namespace {
 #include "kernels/sample.h"
 #include "kernels/best.h"
 #include "kernels/refine.h"
+#include "kernels/router.h"
+#include "kernels/experts.h"
 #include "kernels/limits.h"
 // clang-format on
 }  // namespace
@@ -36,6 +39,6 @@ namespace {
                                           linear,       reduce,    add_norm,                \
                                           refine,       attention, sample,                  \
                                           best,         logprobs,  read_memory,             \
-                                          do_arithmetic};
+                                          do_arithmetic, experts};
 #define EXPAND_AND_DEFINE(isa) DEFINE_TABLE(isa)
 EXPAND_AND_DEFINE(ISA)

@@ -73,4 +73,5 @@ struct Kernels {
                      int count, float* out);
     int32_t (*read_memory)(Pool*, const char* data, int64_t bytes);
     int64_t (*do_arithmetic)(Pool*, int format, int64_t rounds);
+    void (*experts)(Pool*, const Op&, int rows);
 };

@@ -77,18 +77,20 @@ __attribute__((noinline)) void multiply_tile(const Span& span, const char* rows,
 }
 
 // A block of rows times one panel. Each tile's last span comes between `soon(first, count)` and
-// `done(first, count)`.
+// `done(first, count)`. `next` is the panel to prefetch, if not the one that follows in memory.
 template <class F, bool EXACT, class Soon, class Done>
 INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index, int first_row,
-                           int rows, char* out, char* paused, Soon soon, Done done) {
+                           int rows, char* out, char* paused, Soon soon, Done done,
+                           const char* next = nullptr) {
     constexpr int64_t STREAM_LEAD = 6 << 10;
     constexpr int OUT_STRIDE = NR * (EXACT ? 8 : 4), STEPS = TURN_STEPS<F>;
     const int groups = panels.groups.count, group_steps = panels.groups.padded / F::INPUTS;
     if (!groups) return __builtin_memset(out, 0, rows * OUT_STRIDE), done(0, rows);
     const int tiles = ceil_div(rows, F::ROWS), height = rows / tiles, taller = rows % tiles;
+    const bool streams = tiles == 1 && !next;
     // Short spans keep memory busy, and long ones the multipliers.
     const int64_t span_bytes =
-        tiles == 1 ? panels.bytes : (tiles <= 8 ? min(max(rows * 4 / 3, 13), 32) : 128) << 10;
+        streams ? panels.bytes : (tiles <= 8 ? min(max(rows * 4 / 3, 13), 32) : 128) << 10;
     const int span_groups = ceil_div(groups, ceil_div(panels.bytes, span_bytes)),
               span_steps = round_up(
                   ceil_div(group_steps, ceil_div(group_steps * 4 * NR, span_bytes)), STEPS);
@@ -117,7 +119,8 @@ INLINE void multiply_panel(const Op& op, const Panels<F>& panels, int64_t index,
         if (span.pauses) step += span_steps;
         else group += count, step = 0;
         // Several tiles share the fetching of the next span; a single one reads just ahead.
-        Lookahead ahead{uintptr_t(tiles == 1 ? span.weights + STREAM_LEAD : weights), pace};
+        const char* following = next && group == groups ? next : weights;
+        Lookahead ahead{uintptr_t(streams ? span.weights + STREAM_LEAD : following), pace};
         for (int tile = 0, row = 0; tile < tiles; tile++) {
             const int tile_rows = height + (tile < taller);
             if (group == groups) soon(row, tile_rows);

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gpt3dist.model.config import GPT3Config
+from gpt3dist.model.experts_config import expert_chunk
 from gpt3dist.model.spec import Axis, Modules, ModuleSpec, model_modules
 from gpt3dist.ops.capabilities import Capabilities
 from gpt3dist.ops.interface import Backend, KVShape, Matrix
@@ -122,6 +123,8 @@ class Shard:
         """
         if axis == "heads":
             return self.config.head_size
+        if axis in self._expert_widths:
+            return expert_chunk(self._expert_widths[axis])
         return next((n for n in (256, 128, 64) if 10 * n <= self.config.ffn_hidden_size), 32)
 
     def span(self, axis: Axis) -> range:
@@ -146,8 +149,8 @@ class Shard:
             each = backend.weight_bytes(dtype, quantize if module.linear or int8_head else None)
             if int8_head and self.config.tied_head and self.pp == 1:
                 each *= 2  # the calibrated head is a second copy of the embedding
-            # Norms and biases are fp32.
-            total += self.elements(module) * (4 if module.kind == "vector" else each)
+            # Norms, routers and biases are fp32.
+            total += self.elements(module) * (4 if module.kind in ("vector", "router") else each)
             total += 4 * module.bias * sum(len(self.span(a[0])) for a in module.parts.values())
         return int(total)
 
@@ -169,13 +172,25 @@ class Shard:
             "embedding": range(config.embedding_size or config.hidden_size),
             "head": range(size),
             "positions": range(config.max_positions),
+            "experts": range(config.experts.count if config.experts else 0),
+            "one": range(1),
             # The tensor-parallel axes.
+            **{
+                axis: Partition(width, self.tp, self.chunk(axis))[self.rank]
+                for axis, width in self._expert_widths.items()
+            },
             "heads": range(self.heads.start * size, self.heads.stop * size),
             "kv_heads": range(self.kv_heads.start * size, self.kv_heads.stop * size),
             "head_count": self.heads,
             "ffn": Partition(config.ffn_hidden_size, self.tp, self.chunk("ffn"))[self.rank],
             "vocabulary": self.vocabulary[self.rank],
         }
+
+    @property
+    def _expert_widths(self) -> dict[Axis, int]:
+        if not (experts := self.config.experts):
+            return {}
+        return {"expert_ffn": experts.ffn_hidden_size, "shared_ffn": experts.shared_ffn_hidden_size}
 
     def _kv_owners(self) -> list[int]:
         group = self.config.num_attention_heads // self.config.num_kv_heads
@@ -201,8 +216,13 @@ def _load(
     if module.kind == "vector":
         return Parameters(ops.vector(*parts), bias)
     weights = [part if isinstance(part, Weight) else Weight("float", part) for part in parts]
+    if module.kind == "router":
+        return Parameters(ops.router_matrix(weights[0]), bias)
     if not module.linear:
         return Parameters(ops.table(weights[0], head=module.kind == "head"), bias)
     inputs = next(iter(module.parts.values()))[1]
     chunk = shard.chunk(inputs) if module.kind == "row" else 0
+    if module.experts:
+        stacked = ops.expert_matrix(weights, module.experts, gated=module.gated, chunk=chunk)
+        return Parameters(stacked, bias)
     return Parameters(ops.matrix(weights, gated=module.gated, chunk=chunk), bias)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gpt3dist.model.config import GPT3Config, Residual
+from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import ACTIVATIONS, Activation
 
@@ -22,6 +23,10 @@ Axis = Literal[
     "head_count",  # one element for each query head
     "ffn",
     "vocabulary",
+    "experts",
+    "expert_ffn",  # one routed expert's columns
+    "shared_ffn",
+    "one",
 ]
 
 WORD_EMBEDDINGS = "embedding.word_embeddings"
@@ -38,14 +43,15 @@ class ModuleSpec(NamedTuple):
 
     "column" and "row" are Megatron's column- and row-parallel linear layers, and every rank holds
     the whole of a "replicated" one. A "head" gives the logits, and may be the embedding too. A
-    "vector", such as a norm's gain, is kept in fp32.
+    "vector", such as a norm's gain, and a "router" matrix are kept in fp32.
     """
 
-    kind: Literal["embedding", "head", "vector", "column", "row", "replicated"]
+    kind: Literal["embedding", "head", "vector", "column", "row", "replicated", "router"]
     # The canonical tensors, without ".weight" or ".bias", that are stacked along the outputs.
     parts: dict[str, tuple[Axis, ...]]
     bias: bool = False
     gated: bool = False  # the parts are a gated activation's gate and up projections
+    experts: int = 0  # the parts belong to this many experts, one after another
 
     @property
     def linear(self) -> bool:
@@ -118,10 +124,45 @@ class MLPSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    config: ExpertsConfig
+    activation: Activation
+    bias: bool
+
+    def modules(self, name: str) -> Modules:
+        config = self.config
+        router: dict[str, tuple[Axis, ...]] = {f"{name}.router": ("experts", "hidden")}
+        modules = {"router": ModuleSpec("router", router, config.router_bias)}
+        if config.choice_bias:
+            modules["choice_bias"] = ModuleSpec("vector", {f"{name}.choice_bias": ("experts",)})
+        routed = [f"{name}.experts.{index}" for index in range(config.count)]
+        modules |= _nested("experts", self._stacked(routed, "expert_ffn"))
+        if config.shared_ffn_hidden_size:
+            modules |= _nested("shared_experts", self._stacked([f"{name}.shared"], "shared_ffn"))
+        if config.shared_gate:
+            modules["shared_gate"] = ModuleSpec(
+                "router", {f"{name}.shared_gate": ("one", "hidden")}
+            )
+        return modules
+
+    def _stacked(self, names: list[str], width: Axis) -> Modules:
+        """An MLP's modules, each with the parts of all the named experts."""
+        modules = MLPSpec(self.activation, self.bias).modules("")
+        for path, module in modules.items():
+            parts = {
+                name + part: tuple(width if axis == "ffn" else axis for axis in axes)
+                for name in names
+                for part, axes in module.parts.items()
+            }
+            modules[path] = module._replace(parts=parts, experts=len(names))
+        return modules
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     norm: NormSpec
     attention: AttentionSpec
-    mlp: MLPSpec
+    mlp: MLPSpec | ExpertsSpec
     residual: Residual
     normed_residual: bool  # a sublayer's normed input is also its residual
     residual_multiplier: float
@@ -168,11 +209,17 @@ def layer_spec(config: GPT3Config, index: int) -> LayerSpec:
     return LayerSpec(
         norm=norm,
         attention=attention,
-        mlp=MLPSpec(config.activation, config.mlp_bias),
+        mlp=_mlp_spec(config, index),
         residual=config.residual,
         normed_residual=config.post_layernorm_residual,
         residual_multiplier=config.residual_multiplier,
     )
+
+
+def _mlp_spec(config: GPT3Config, index: int) -> MLPSpec | ExpertsSpec:
+    if config.experts and index not in config.experts.dense_layers:
+        return ExpertsSpec(config.experts, config.activation, config.mlp_bias)
+    return MLPSpec(config.activation, config.mlp_bias)
 
 
 def model_modules(config: GPT3Config) -> Modules:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from gpt3dist.model import spec as specs
 from gpt3dist.model.alibi import shard_alibi
+from gpt3dist.model.experts import ParallelExperts
 from gpt3dist.model.layout import Parameters, Shard, StoredTensor, load_weights
 from gpt3dist.model.rope import RopeConfig, RopeTable
 from gpt3dist.ops.interface import Attention, Backend, Batch, Group, Head, HeadsNorm, Norm, Rows
@@ -134,7 +135,11 @@ class TransformerLayer:
         )
         self.attention_output_norm = model.norm(f"{path}.attention_output_layernorm")
         self.mlp_norm = model.norm(f"{path}.post_attention_layernorm")
-        self.mlp = ParallelMLP(model, spec.mlp, f"{path}.mlp")
+        self.mlp = (
+            ParallelExperts(model.weights, model.group, spec.mlp, f"{path}.mlp")
+            if isinstance(spec.mlp, specs.ExpertsSpec)
+            else ParallelMLP(model, spec.mlp, f"{path}.mlp")
+        )
         self.mlp_output_norm = model.norm(f"{path}.mlp_output_layernorm")
 
     def __call__(self, stream: Stream, batch: Batch, ops: Backend, outputs_only: bool) -> Stream:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from gpt3dist.ops.experts import Experts
 from gpt3dist.ops.plan import Plan
 from gpt3dist.ops.selection import Logits
 from gpt3dist.ops.weight import Array, Weight
@@ -174,6 +175,14 @@ class Backend(Protocol):
         `chunk` marks a row-parallel weight, whose inputs are summed in chunks of that length.
         """
 
+    def expert_matrix(
+        self, parts: Sequence[Weight], count: int, *, gated: bool, chunk: int
+    ) -> Matrix:
+        """Like `matrix`, from the parts of `count` experts, one expert after another."""
+
+    def router_matrix(self, weight: Weight) -> Matrix:
+        """A weight that stays fp32 at any precision."""
+
     def table(self, weight: Weight, *, head: bool) -> Matrix:
         """A weight for `embedding` and, if `head`, for `logits`."""
 
@@ -198,6 +207,9 @@ class Backend(Protocol):
 
     def partial_linear(self, x: Rows, matrix: Matrix) -> Rows:
         """A matmul with an fp32 result: a row-parallel layer's term, or a replicated layer."""
+
+    def experts(self, x: Rows, layer: Experts) -> Rows:
+        """Routing, and this rank's term of the weighted sum of each row's experts."""
 
     def reduce(self, partial: Rows, group: Group) -> Rows:
         """The all-reduce of the ranks' partial sums."""

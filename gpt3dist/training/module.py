@@ -54,6 +54,10 @@ class GPT3Module(nn.Module):
     ) -> None:
         """Copies this shard's slices of the canonical `tensors` into parameters."""
         super().__init__()
+        if shard.config.experts:
+            raise ValueError(
+                "a mixture of experts cannot be opened as a torch module or trained: use Generator"
+            )
         loaded = Transformer.load(shard, tensors, TorchBackend(dtype, device=device), group)
         self.config, self.shard, self.group = shard.config, shard, group
         self.rope_tables, weights = loaded.rope_tables, dict(loaded.weights)

@@ -1,6 +1,6 @@
 """The structures and constants of csrc/api.h."""
 
-from ctypes import Structure, c_char_p, c_float, c_int32, c_int64, c_void_p
+from ctypes import Structure, Union, c_char_p, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 
 import numpy as np
@@ -15,7 +15,9 @@ Status = IntEnum("Status", "OK BAD_PLAN BAD_METADATA OUT_OF_MEMORY ABORTED", sta
 Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64", start=0)
 NormKind = IntEnum("NormKind", "NONE LAYER RMS", start=0)
 OpKind = IntEnum(
-    "OpKind", "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS REFINE SYNC", start=0
+    "OpKind",
+    "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS REFINE SYNC EXPERTS",
+    start=0,
 )
 FORMATS = {
     np.dtype(np.float32): Format.F32,
@@ -31,12 +33,12 @@ def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
-def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
+def fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
 class Buffer(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "data"),
         (c_int64, "stride"),
         (c_int32, "format width group_size outputs_only hadamard"),
@@ -44,23 +46,23 @@ class Buffer(Structure):
 
 
 class StoredMatrix(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "data scales"), (c_int64, "row_stride input_stride"), (c_int32, "format rows")
     )
 
 
 class Matrix(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "data"), (c_int32, "format outputs inputs group_size exact gated hadamard")
     )
 
 
 class Norm(Structure):
-    _fields_ = _fields((c_void_p, "gain bias"), (c_float, "epsilon"), (c_int32, "kind"))
+    _fields_ = fields((c_void_p, "gain bias"), (c_float, "epsilon"), (c_int32, "kind"))
 
 
 class Attention(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "memory"),
         (c_int64, "page_stride"),
         (c_void_p, "first_head rotation"),
@@ -71,30 +73,35 @@ class Attention(Structure):
 
 
 class Peers(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_void_p, "barrier sums"), (c_int64, "slot_stride"), (c_int32, "rank size may_spin")
     )
 
 
+class _Layer(Union):
+    _fields_ = fields((Attention, "attention"), (c_void_p, "experts"))
+
+
 class Op(Structure):
-    _fields_ = _fields(
+    _anonymous_ = ("layer",)
+    _fields_ = fields(
         (c_int32, "kind activation first_id"),
         (Buffer, "input residual out out_f32 total"),
         (Matrix, "matrix"),
         (StoredMatrix, "table"),
         (c_void_p, "bias"),
         (Norm, "norm"),
-        (Attention, "attention"),
+        (_Layer, "layer"),
         (Peers, "peers"),
     )
 
 
 class Bounds(Structure):
-    _fields_ = _fields((c_int32, "rows outputs positions pages"))
+    _fields_ = fields((c_int32, "rows outputs positions pages"))
 
 
 class SamplingMetadata(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_char_p, "records ids masks"),
         (c_int32, "count id_count mask_count bias_count"),
         (c_char_p, "biases"),
@@ -104,4 +111,4 @@ class SamplingMetadata(Structure):
 class Kernels(Structure):
     """The start of csrc/runtime.h's table."""
 
-    _fields_ = _fields((c_char_p, "name"), (c_int32, "panel_width bf16_inputs"))
+    _fields_ = fields((c_char_p, "name"), (c_int32, "panel_width bf16_inputs"))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpt3dist.ops.capabilities import CAPABILITIES
+from gpt3dist.ops.experts import Experts
 from gpt3dist.ops.interface import (
     ACTIVATIONS,
     PLAIN_HEAD,
@@ -21,6 +22,7 @@ from gpt3dist.ops.interface import (
 )
 from gpt3dist.ops.native import abi
 from gpt3dist.ops.native.abi import FORMATS, Format, NormKind, Op, OpKind
+from gpt3dist.ops.native.experts import pack_experts, record_experts
 from gpt3dist.ops.native.library import ThreadPool
 from gpt3dist.ops.native.memory import Bytes, allocate
 from gpt3dist.ops.native.program import SPARE_PAGES, NativeProgram, Recording
@@ -55,9 +57,18 @@ class NativeBackend:
     ) -> None:
         self.dtype, self.quantize, self.pool = dtype, quantize, pool or ThreadPool()
         self._packer = Packer(self.pool, Format.I8 if quantize else FORMATS[np.dtype(dtype)])
+        self._fp32_packer = Packer(self.pool, Format.F32)
 
     def matrix(self, parts: Sequence[Weight], *, gated: bool = False, chunk: int = 0) -> Packed:
         return self._packer.pack(parts, gated, chunk)
+
+    def expert_matrix(
+        self, parts: Sequence[Weight], count: int, *, gated: bool, chunk: int
+    ) -> list[Packed]:
+        return pack_experts(self._packer, parts, count, gated, chunk)
+
+    def router_matrix(self, weight: Weight) -> Packed:
+        return self._fp32_packer.pack([weight])
 
     def table(self, weight: Weight, *, head: bool) -> Packed | np.ndarray:
         if head:
@@ -89,6 +100,11 @@ class NativeBackend:
 
     def partial_linear(self, x: Rows, matrix: Packed) -> Rows:
         return self.linear(x, matrix, None, None)
+
+    def experts(self, x: Rows, layer: Experts) -> Rows:
+        self._recording.has_experts = True
+        kind = self._input_format(layer.routed.up[0].matrix)
+        return record_experts(self._recording.tape, x, layer, kind)
 
     def reduce(self, partial: Rows, group: Group) -> Rows:
         if group.size == 1:
@@ -210,16 +226,16 @@ class NativeBackend:
         self._recording.tape.add(op, {}, out=out)
         return out
 
+    def _input_format(self, matrix: abi.Matrix) -> Format:
+        if matrix.format in (Format.I8, Format.I4):
+            return Format.I8
+        bf16 = matrix.format == Format.BF16 and self.pool.kernels.bf16_inputs
+        return Format.BF16 if bf16 else Format.F32
+
     def _matmul(
         self, x: Rows, weights: Packed, bias: np.ndarray | None, activation: Activation | None
     ) -> Rows:
-        matrix = weights.matrix
-        if matrix.format in (Format.I8, Format.I4):
-            kind = Format.I8
-        elif matrix.format == Format.BF16 and self.pool.kernels.bf16_inputs:
-            kind = Format.BF16
-        else:
-            kind = Format.F32
+        matrix, kind = weights.matrix, self._input_format(weights.matrix)
         code = ACTIVATIONS[activation].native_code if activation else 0
         _refuse(code > 4, str(activation))
         op = Op(OpKind.LINEAR, code, matrix=matrix, bias=address(bias))

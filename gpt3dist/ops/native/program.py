@@ -29,6 +29,7 @@ class Recording:
         self.tape = Tape()
         self.matrices: list[Packed] = []
         self.head: Packed | None = None
+        self.has_experts = False
         self.hidden: np.ndarray | None = None  # the head's input, once a calibration pass has run
         self._purpose, self.collectives = purpose, collectives
 
@@ -81,6 +82,8 @@ class NativeProgram:
         return self._logits
 
     def draft_bytes(self) -> int:
+        if self._real.has_experts:  # verifying would read most experts, which undoes the gain
+            return 0
         size = sum(map(self._packer.draft_bytes, self._real.matrices))
         return 0 if size < DRAFT_MIN_BYTES else size
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpt3dist.ops.experts import Experts
 from gpt3dist.ops.interface import (
     PLAIN_HEAD,
     Activation,
@@ -21,6 +22,7 @@ from gpt3dist.ops.interface import (
 from gpt3dist.ops.plan import PAGE_TOKENS, Plan
 from gpt3dist.ops.reference import fused
 from gpt3dist.ops.reference.attention import PagedBatch, split_heads
+from gpt3dist.ops.reference.experts import experts
 from gpt3dist.ops.reference.int8 import Int8Matrix
 from gpt3dist.ops.reference.selection import TorchLogits
 from gpt3dist.ops.reference.transfer import to_torch
@@ -52,6 +54,14 @@ class TorchBackend:
             return Int8Matrix(parts, chunk, self.device)
         return torch.cat([self._floats(part) for part in parts])
 
+    def expert_matrix(
+        self, parts: Sequence[Weight], count: int, *, gated: bool, chunk: int
+    ) -> Tensor | Int8Matrix:
+        return TorchBackend.matrix(self, parts, gated=gated, chunk=chunk)
+
+    def router_matrix(self, weight: Weight) -> Tensor:
+        return self.vector(weight.dequantize()).contiguous()
+
     def table(self, weight: Weight, *, head: bool) -> Tensor:
         return self._floats(weight).clone(memory_format=torch.contiguous_format)
 
@@ -81,6 +91,9 @@ class TorchBackend:
 
     def partial_linear(self, x: Tensor, matrix: Tensor | Int8Matrix) -> Tensor:
         return matrix(x) if isinstance(matrix, Int8Matrix) else F.linear(x.to(self.dtype), matrix)
+
+    def experts(self, x: Tensor, layer: Experts) -> Tensor:
+        return experts(x, layer)
 
     def reduce(self, partial: Tensor, group: Group) -> Tensor:
         if group.size > 1:

@@ -36,9 +36,9 @@ class Int8Matrix(nn.Module):
         self.register_buffer("values", torch.cat(values))
         self.register_buffer("scales", torch.cat(scales))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, outputs: slice = slice(None)) -> Tensor:
         values, scales = quantize_groups(x, self.group_size)
-        weight = self.values * self.scales[..., None]
+        weight = self.values[outputs] * self.scales[outputs, :, None]
         return F.linear((values * scales[..., None]).flatten(1), weight.flatten(1))
 
     def _quantize(self, weight: Weight, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,242 @@
+// A mixture-of-experts layer: route, sort the rows by expert, and read each chosen expert once.
+//
+// The routing weight multiplies the activation, as in Megatron, so it is part of each chunk's sum
+// before that is rounded to fixed point. The chunks of all a row's experts are then added exactly,
+// and the result depends neither on their order nor on how ranks and threads divide them.
+
+// A row's use of one expert.
+struct Assignment {
+    int32_t row;
+    float weight;
+};
+
+// Assignments to one expert, in row order: as many as stay in cache while its weights stream past.
+struct ExpertBlock {
+    const ExpertBank* bank;
+    const Assignment* assignments;
+    const char* in;  // the step's rows, as the bank's `up` reads them
+    char* hidden;    // a row for each assignment
+    int32_t expert, count;
+};
+
+constexpr int EXPERT_BLOCK_ROWS = 32 * MR;
+
+// One call's working memory.
+struct ExpertsWork {
+    Buffer logits, gate_logits, in[2];  // of the routed and the shared bank
+    char* hidden[2];
+    int32_t *ids, *ends;  // [rows, top_k]; where each expert's assignments end
+    float* weights;       // [rows, top_k]
+    Assignment* assignments[2];
+    ExpertBlock* blocks;
+    int block_count = 0, tallest = 0;
+
+    ExpertsWork(Pool* pool, const Experts& layer, int rows) {
+        lay_out(uintptr_t(pool_common(pool, lay_out(0, layer, rows))), layer, rows);
+    }
+
+    // A counting sort, which keeps each expert's rows in order.
+    void sort(const Experts& layer, int rows) {
+        const int count = layer.router.outputs, top_k = layer.top_k;
+        __builtin_memset(ends, 0, 4 * (count + 1));
+        for (int i = 0; i < rows * top_k; i++) ends[ids[i] + 1]++;
+        for (int expert = 1; expert < count; expert++) ends[expert] += ends[expert - 1];
+        for (int row = 0, i = 0; row < rows; row++)
+            for (int k = 0; k < top_k; k++, i++) assignments[0][ends[ids[i]]++] = {row, weights[i]};
+        for (int expert = 0, first = 0; expert < count; first = ends[expert++])
+            add_blocks(layer.routed, 0, expert, first, ends[expert]);
+        if (layer.shared.up) add_blocks(layer.shared, 1, 0, 0, rows);
+    }
+
+private:
+    // Returns the end of the memory, so from a start of 0 it gives the size.
+    uintptr_t lay_out(uintptr_t at, const Experts& layer, int64_t rows) {
+        const auto take = [&](auto*& array, int64_t count) {
+            array = static_cast<decltype(+array)>(reinterpret_cast<void*>(at));
+            at += round_up(count * sizeof *array, 64);
+        };
+        const auto floats = [&](Buffer& buffer, int width) {
+            const int32_t padded = round_up(width, PAD);
+            buffer = {nullptr, 4 * padded, F32, width, padded};
+            take(buffer.data, rows * buffer.stride);
+        };
+        const int count = layer.router.outputs;
+        const int64_t uses[] = {rows * layer.top_k, rows};
+        floats(logits, count), floats(gate_logits, 1);
+        take(ids, uses[0]), take(weights, uses[0]), take(ends, count + 1);
+        take(blocks, count + 1 + (uses[0] + uses[1]) / EXPERT_BLOCK_ROWS);
+        for (int i = 0; i < 2; i++) {
+            const ExpertBank& bank = i ? layer.shared : layer.routed;
+            in[i] = bank.in;
+            take(in[i].data, rows * bank.in.stride), take(assignments[i], uses[i]);
+            take(hidden[i], uses[i] * bank.hidden.stride);
+        }
+        return at;
+    }
+
+    void add_blocks(const ExpertBank& bank, int which, int expert, int first, int end) {
+        if (!bank.hidden.width) return;  // other ranks hold all its columns
+        for (int left = ceil_div(end - first, EXPERT_BLOCK_ROWS); left; left--) {
+            const int count = ceil_div(end - first, left);
+            blocks[block_count++] = {&bank,          assignments[which] + first,
+                                     in[which].data, hidden[which] + first * bank.hidden.stride,
+                                     expert,         count};
+            first += count, tallest = max(tallest, count);
+        }
+    }
+};
+
+// Chooses each row's experts, and writes the row in the forms that the experts read.
+void route_rows(Pool* pool, const Op& op, ExpertsWork& work, int rows) {
+    const Experts& layer = *op.experts;
+    const auto project = [&](const Matrix& matrix, const float* bias, const Buffer& out) {
+        Op product{};
+        product.in = op.in, product.out = out, product.matrix = matrix, product.bias = bias;
+        linear(pool, product, rows);
+    };
+    project(layer.router, layer.router_bias, work.logits);
+    project(layer.shared_gate, nullptr, work.gate_logits);
+    const int width = op.in.width, top_k = layer.top_k;
+    const RowWriter routed(work.in[0], 0, width), shared(work.in[1], 0, width);
+    const int scratch = max<int>(width, 4 * round_up(layer.router.outputs, PAD));
+    for_rows(pool, 0, rows, scratch, [&](int row, float* x) {
+        route(layer, row_of(work.logits, row), x, work.ids + row * top_k,
+              work.weights + row * top_k);
+        __builtin_memcpy(x, row_of(op.in, row), 4 * width), routed(row, x);
+        if (!layer.shared.up) return;
+        __builtin_memcpy(x, row_of(op.in, row), 4 * width), shared(row, x);
+        const bool gated = layer.shared_gate.outputs;
+        work.assignments[1][row] = {row, gated ? sigmoid(load(row_of(work.gate_logits, row)))[0] : 1};
+    });
+}
+
+// The columns that are activated together: whole groups, if they are to be scaled.
+INLINE int expert_strip(const ExpertBank& bank) {
+    return bank.hidden.format == I8 ? max(NR, bank.hidden.group_size) : NR;
+}
+
+// The first matmul and the activation. A task takes some strips of one block, and idle threads take
+// over other threads' tasks, which evens out any routing.
+template <class F> void experts_up(Pool* pool, const Op& op, const ExpertsWork& work) {
+    constexpr int TASKS_A_THREAD = 32;
+    const Experts& layer = *op.experts;
+    if (!work.block_count) return;
+    const int widest = max(expert_strip(layer.routed), expert_strip(layer.shared)),
+              pieces = ceil_div(TASKS_A_THREAD * pool_threads(pool), work.block_count);
+    const int64_t gap = work.tallest * NR,
+                  floats = MR * widest + gap + 2 * widest / NR * gap,
+                  in_bytes = work.tallest * max(layer.routed.in.stride, layer.shared.in.stride);
+    parallel(pool, work.block_count * pieces, 4 * floats + in_bytes, [&](int task, char* scratch) {
+        const ExpertBlock& block = work.blocks[task / pieces];
+        const ExpertBank& bank = *block.bank;
+        const int strip = expert_strip(bank), outputs = bank.hidden.width, piece = task % pieces,
+                  strips = ceil_div(outputs, strip);
+        const int begin = strips * piece / pieces * strip,
+                  end = min(outputs, strips * (piece + 1) / pieces * strip);
+        if (begin >= end) return;
+        float *x = reinterpret_cast<float*>(scratch), *paused = x + MR * widest,
+              *sums = paused + gap;
+        Op up = op;
+        up.matrix = bank.up[block.expert], up.in = bank.in, up.out = bank.hidden;
+        up.in.data = scratch + 4 * floats, up.out.data = block.hidden;
+        const int halves = up.matrix.gated ? 2 : 1;
+        up.bias = bank.up_bias ? bank.up_bias + block.expert * halves * outputs : nullptr;
+        for (int i = 0; i < block.count; i++)
+            __builtin_memcpy(row_of(up.in, i), block.in + block.assignments[i].row * up.in.stride,
+                             up.in.stride);
+        const Panels<F> panels(up.matrix);
+        for (int first = begin; first < end; first += strip) {
+            const int columns = min(strip, end - first), count = ceil_div(columns, NR) * halves;
+            const RowWriter write(up.out, first, columns);
+            for (int panel = 0; panel < count; panel++) {
+                const auto soon = [&](int row, int rows) LAMBDA {
+                    for (int r = 0; panel + 1 == count && r < rows; r++) write.prepare(row + r);
+                };
+                const auto done = [&](int row, int rows) LAMBDA {
+                    if (panel + 1 < count) return;
+                    for (int r = 0; r < rows; r++) {
+                        float* y = x + r * strip;
+                        epilogue(up, y, sums + (row + r) * NR, gap, first, columns);
+                        const float weight = block.assignments[row + r].weight;
+                        for (int i = 0; i < columns; i += W) store(y + i, load(y + i) * weight);
+                    }
+                    write(row, x, rows, strip);
+                };
+                multiply_panel<F, false>(up, panels, first / NR * halves + panel, 0, block.count,
+                                         reinterpret_cast<char*>(sums + panel * gap),
+                                         reinterpret_cast<char*>(paused), soon, done);
+            }
+        }
+    });
+}
+
+// Adds an assignment's exact sums for a panel, and its weighted bias, to its row's totals.
+INLINE void add_expert_sums(double* totals, const double* sums, const float* bias, int columns,
+                            float weight) {
+    UNROLL for (int i = 0; i < NR; i += W / 2)
+        store(totals + i, load<vd>(totals + i) + load<vd>(sums + i));
+    for (int i = 0; bias && i < columns; i += W) {
+        const vf whole = nearest(first_lanes(load(bias + i), columns - i) * weight * EXACT_SCALE);
+        store(totals + i, load<vd>(totals + i) + low_doubles(whole));
+        store(totals + i + W / 2, load<vd>(totals + i + W / 2) + high_doubles(whole));
+    }
+}
+
+// The second matmul. A task takes some panels of output columns through every block, so tasks are
+// equal under any routing, and no two threads add to the same totals.
+template <class F> void experts_down(Pool* pool, const Op& op, const ExpertsWork& work, int rows) {
+    constexpr int64_t TOTALS_BYTES = 512 << 10;  // with a block, they stay in the second-level cache
+    const int width = op.in.width, panel_count = ceil_div(width, NR), threads = pool_threads(pool);
+    const int64_t panel_totals = int64_t(rows) * NR,
+                  fitting = max<int64_t>(1, TOTALS_BYTES / (8 * panel_totals));
+    const int tasks = min<int>(panel_count, round_up(ceil_div(panel_count, fitting), 2 * threads));
+    const int64_t most_totals = ceil_div(panel_count, tasks) * panel_totals;
+    parallel(pool, tasks, 8 * most_totals + 12 * work.tallest * NR, [&](int task, char* scratch) {
+        const int begin = panel_count * task / tasks, end = panel_count * (task + 1) / tasks;
+        double *totals = reinterpret_cast<double*>(scratch), *sums = totals + most_totals;
+        char* paused = reinterpret_cast<char*>(sums + work.tallest * NR);
+        __builtin_memset(totals, 0, 8 * (end - begin) * panel_totals);
+        Op down{};
+        for (int index = 0; index < work.block_count; index++) {
+            const ExpertBlock &block = work.blocks[index],
+                              &later = work.blocks[min(index + 1, work.block_count - 1)];
+            const ExpertBank& bank = *block.bank;
+            down.matrix = bank.down[block.expert];
+            down.in = bank.hidden, down.in.data = block.hidden;
+            const Panels<F> panels(down.matrix);
+            const Matrix& next = later.bank->down[later.expert];
+            for (int panel = begin; panel < end; panel++) {
+                const int first = panel * NR, columns = min(NR, width - first);
+                const float* bias =
+                    bank.down_bias ? bank.down_bias + block.expert * width + first : nullptr;
+                double* own = totals + (panel - begin) * panel_totals;
+                const auto done = [&](int from, int count) LAMBDA {
+                    for (int i = from; i < from + count; i++)
+                        add_expert_sums(own + block.assignments[i].row * NR, sums + i * NR, bias,
+                                        columns, block.assignments[i].weight);
+                };
+                multiply_panel<F, true>(
+                    down, panels, panel, 0, block.count, reinterpret_cast<char*>(sums), paused,
+                    [](int, int) LAMBDA {}, done,
+                    panel + 1 < end ? nullptr : next.data + begin * Panels<F>(next).bytes);
+            }
+        }
+        for (int panel = begin; panel < end; panel++)
+            for (int row = 0; row < rows; row++, totals += NR)
+                write_exact(op.out, row, panel * NR, min(NR, width - panel * NR),
+                            reinterpret_cast<float*>(totals));
+    });
+}
+
+// op.in holds fp32 rows, and op.out gets this rank's exact partial sums.
+void experts(Pool* pool, const Op& op, int rows) {
+    if (!rows) return;
+    const Experts& layer = *op.experts;
+    ExpertsWork work(pool, layer, rows);
+    route_rows(pool, op, work, rows);
+    work.sort(layer, rows);
+    with_format(layer.routed.up->format, [&](auto f) {
+        experts_up<decltype(f)>(pool, op, work);
+        experts_down<decltype(f)>(pool, op, work, rows);
+    });
+}

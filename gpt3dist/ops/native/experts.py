@@ -1,0 +1,83 @@
+"""Packing experts, and describing a layer of them to csrc/kernels/experts.h."""
+
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, addressof, c_float, c_int32, c_void_p
+
+from gpt3dist.ops.experts import Experts, ExpertWeights
+from gpt3dist.ops.interface import ACTIVATIONS
+from gpt3dist.ops.native import abi
+from gpt3dist.ops.native.tape import Rows, Slot, Tape
+from gpt3dist.ops.native.weights import Packed, Packer, address
+from gpt3dist.ops.weight import Weight
+
+
+class _Bank(Structure):
+    """csrc/experts.h's ExpertBank."""
+
+    _fields_ = abi.fields(
+        (POINTER(abi.Matrix), "up down"),
+        (c_void_p, "up_bias down_bias"),
+        (abi.Buffer, "input hidden"),
+    )
+
+
+class _Layer(Structure):
+    """csrc/experts.h's Experts."""
+
+    _fields_ = abi.fields(
+        (_Bank, "routed shared"),
+        (abi.Matrix, "router shared_gate"),
+        (c_void_p, "router_bias choice_bias"),
+        (c_float, "scale"),
+        (c_int32, "top_k sigmoid renormalize groups top_groups group_score_experts"),
+    )
+
+
+def pack_experts(
+    packer: Packer, parts: Sequence[Weight], count: int, gated: bool, chunk: int
+) -> list[Packed]:
+    # The experts share their input rows, whose form depends on how the weights were stored.
+    if len({part.format for part in parts}) > 1:
+        parts = [Weight("float", part.dequantize()) for part in parts]
+    each = len(parts) // count
+    return [packer.pack(parts[i : i + each], gated, chunk) for i in range(0, len(parts), each)]
+
+
+def record_experts(tape: Tape, x: Rows, layer: Experts, kind: abi.Format) -> Rows:
+    """`kind` is the format in which the experts' matmuls read activations."""
+    routing = layer.routing
+    described = _Layer(
+        routed=_bank(layer.routed, kind),
+        router=layer.router.matrix,
+        router_bias=address(layer.router_bias),
+        choice_bias=address(layer.choice_bias),
+        scale=routing.scale,
+        top_k=routing.top_k,
+        sigmoid=routing.scoring == "sigmoid",
+        renormalize=routing.renormalize,
+        groups=routing.groups,
+        top_groups=routing.top_groups,
+        group_score_experts=routing.group_score_experts,
+    )
+    if layer.shared:
+        described.shared = _bank(layer.shared, kind)
+    if layer.shared_gate:
+        described.shared_gate = layer.shared_gate.matrix
+    tape.keep.append(described)
+    op = abi.Op(abi.OpKind.EXPERTS, ACTIVATIONS[layer.activation].native_code)
+    op.experts = addressof(described)
+    out = Rows(x.width, x.outputs_only, exact=True)
+    tape.add(op, {"input": x.floats()}, out=out)
+    return out
+
+
+def _bank(weights: ExpertWeights, kind: abi.Format) -> _Bank:
+    up, down = (
+        (abi.Matrix * len(packed))(*(expert.matrix for expert in packed))
+        for packed in (weights.up, weights.down)
+    )
+    layouts = (
+        Slot(matrix.inputs, False, kind, matrix.group_size, bool(matrix.hadamard)).buffer()
+        for matrix in (up[0], down[0])
+    )
+    return _Bank(up, down, address(weights.up_bias), address(weights.down_bias), *layouts)

@@ -133,9 +133,16 @@ def _target(
             tensors[name] = quantized(tensor)
         elif name in checkpoint.computed:
             tensors[name] = _cast(name, rounded(name, tensor, floats), floats)
-        elif recast:
+        elif recast and isinstance(tensor, lazy.Gain) and _stays_centered(checkpoint, to):
+            tensors[name] = lazy.plus_one(_cast(name, tensor.centred, floats))
+        elif recast and not name.endswith("choice_bias.weight"):  # rounding would change choices
             tensors[name] = _cast(name, tensor, floats)
     return _TARGETS[to](dataclasses.replace(checkpoint, config=config, tensors=tensors), int(tp))
+
+
+def _stays_centered(checkpoint: Checkpoint, to: str) -> bool:
+    """Whether gains that were read zero-centred are also written so."""
+    return to == "hf" and checkpoint.family is not None
 
 
 def _has_fine_adapter(checkpoint: Checkpoint) -> bool:

@@ -19,14 +19,15 @@ from gpt3dist.checkpoint.naming import Naming
 from gpt3dist.checkpoint.quantized import check_scheme, w8a8_scheme
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.checkpoint.safetensors_file import read_safetensors, write_safetensors
-from gpt3dist.checkpoint.target import Target, conformed, deinterleaved, nearest_families
+from gpt3dist.checkpoint.target import Target, conformed, in_hf_order, nearest_families
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.ops.weight import Weight
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _STALE_BUFFERS = re.compile(
-    r"(.*\.)?(h\.\d+\.attn\.(masked_)?bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
+    r"(.*\.)?(\d+\.(attn|attention|attn\.attention)\.(masked_)?bias"
+    r"|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
 )
 SHARD_BYTES = 5_000_000_000
 
@@ -55,12 +56,15 @@ def describe_hf(folder: Path) -> GPT3Config:
 
 def read_hf(folder: Path) -> Checkpoint:
     settings = read_json(folder / "config.json")
-    config, naming = _read_config(settings), get_family(settings["model_type"]).naming
+    config, family = _read_config(settings), get_family(settings["model_type"])
     stored, layout = _read_weights(folder, settings)
+    naming = family.naming
+    if family.in_memory:
+        naming = max(family.namings, key=lambda naming: len(naming.names(config) & stored.keys()))
     stored = {
         full_name(name, naming): tensor
         for name, tensor in stored.items()
-        if not _STALE_BUFFERS.fullmatch(name)
+        if not (_STALE_BUFFERS.fullmatch(name) or family.unused(name, config))
     }
     if config.tied_head:
         config = dataclasses.replace(config, tied_head=_drop_tied_head(stored, naming))
@@ -68,6 +72,7 @@ def read_hf(folder: Path) -> Checkpoint:
     if any(isinstance(tensor, Weight) for tensor in tensors.values()):
         layout += f", int8 ({_quantization_scheme(settings).get('quant_method', 'smoothquant')})"
     # As in transformers, config.json gives generation options only if it is alone.
+    settings = family.prepare(settings)
     ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id")}
     generation = read_json(folder / "generation_config.json", optional=True) or settings
     generation = ids | {name: value for name, value in generation.items() if value is not None}
@@ -134,7 +139,7 @@ def _drop_tied_head(stored: dict[str, Stored], naming: Naming) -> bool:
 def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
     if tp != 1:
         raise ValueError(f"Hugging Face folders are not split over ranks; tp must be 1, not {tp}")
-    checkpoint, dtype = deinterleaved(checkpoint), checkpoint.config.dtype
+    checkpoint, dtype = in_hf_order(checkpoint), checkpoint.config.dtype
     settings = nearest_families(checkpoint)[0]
     nearest = f"Hugging Face's nearest family, {settings['model_type']},"
     checkpoint = conformed(checkpoint, config_from_hf(settings), nearest)
@@ -146,7 +151,7 @@ def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
         ignore = [
             name.removesuffix(".weight")
             for name, entry in entries.items()
-            if entry.linear and stored[name].dtype != np.int8
+            if entry.linear and name in stored and stored[name].dtype != np.int8
         ]
         ignore += [] if f"{head}.weight_scale" in stored else [head]
         layer_class = "Conv1D" if family.naming.conv1d else "Linear"
@@ -156,9 +161,12 @@ def to_hf(checkpoint: Checkpoint, tp: int) -> Target:
         write_json(folder / "config.json", settings | special_ids(checkpoint))
         _write_shards(folder, stored)
 
+    naming = family.in_memory or family.naming
+    state = naming.pack(checkpoint.config, checkpoint.tensors) if family.in_memory else dict(stored)
     # A module's state_dict lists a tied head, though its file does not.
-    words = stored[f"{family.naming.modules['word_embeddings']}.weight"]
-    return Target([stored | {f"{head}.weight": stored.get(f"{head}.weight", words)}], save)
+    words = state[f"{naming.modules['word_embeddings']}.weight"]
+    state.setdefault(f"{naming.modules['head']}.weight", words)
+    return Target([state], save)
 
 
 def _write_shards(folder: Path, stored: Mapping[str, Stored]) -> None:

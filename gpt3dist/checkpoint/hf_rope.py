@@ -20,6 +20,7 @@ _HF_FIELDS = {
 }
 _HF_ALIASES = {"su": "longrope", "mrope": "default"}  # mrope's three axes are equal for text
 _ORIGINAL = "original_max_position_embeddings"
+_WINDOWED = "rope_parameters of sliding_attention"
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", _ORIGINAL)
 _HF_KEYS = {
     *(key for keys in _HF_FIELDS.values() for key in keys),
@@ -49,11 +50,46 @@ def read_rope(
 
 def write_rope(config: GPT3Config, *, partial: bool = False) -> dict[str, Any]:
     """The inverse of `read_rope`."""
-    if not (rope := config.rope):
+    if not (rope := config.rope) or rope.interleaved:
         return {}
     # At the top level as well, where a family's default would otherwise win.
     original = {_ORIGINAL: rope.original_positions} if rope.kind == "longrope" else {}
     return rope_to_hf(rope, config.head_size if partial else None) | original
+
+
+def full_attention_rope(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a family with `rope_parameters` by layer type: those of the full layers take the usual
+    place, and those of the windowed layers move to a key that `read_window_rope` reads."""
+    by_type = given.get("rope_parameters") or {}
+    if by_type.keys() - {"full_attention", "sliding_attention"}:
+        raise CheckpointError(f"rope_parameters must be given by layer type, not as {by_type!r}")
+    full = {**(by_type.get("full_attention") or {}), **(given.get("rope_scaling") or {})}
+    windowed = by_type.get("sliding_attention")
+    return {**given, "rope_scaling": None, "rope_parameters": full, _WINDOWED: windowed}
+
+
+def read_window_rope(
+    settings: Mapping[str, Any], fields: Mapping[str, Any], theta: Any
+) -> dict[str, Any]:
+    """`window_rope`, whose base is `theta` unless the windowed layers have their own settings."""
+    own = {**settings, "rope_parameters": settings[_WINDOWED], "rope_theta": theta}
+    full, windowed = (read_rope(part, fields)["rope"] for part in (settings, own))
+    differs = windowed != full and fields.get("sliding_windows")
+    # In these families max_position_embeddings is the stretched context, even for linear RoPE.
+    return {"window_rope": windowed if differs else None, "max_positions": fields["max_positions"]}
+
+
+def write_window_rope(config: GPT3Config) -> dict[str, Any]:
+    """Both layer types' settings, as transformers 5 spells them."""
+    if not config.rope:
+        return {}
+    ropes = {"full_attention": config.rope, "sliding_attention": config.window_rope or config.rope}
+    by_type = {
+        kind: rope_to_hf(rope).get("rope_scaling", {"rope_type": "default"})
+        | {"rope_theta": float(rope.base)}
+        for kind, rope in ropes.items()
+    }
+    return {"rope_parameters": by_type, "max_position_embeddings": config.max_positions}
 
 
 def rope_from_hf(

@@ -44,6 +44,13 @@ class Lazy:
         return self.read(tuple(slice(span.start, span.stop) for span in spans))
 
 
+@dataclass(frozen=True, eq=False)
+class Gain(Lazy):
+    """A norm's gain that remembers its zero-centred form, of which adding one loses bits."""
+
+    centred: "Stored"
+
+
 Stored: TypeAlias = Lazy | np.ndarray
 Parameter: TypeAlias = Stored | Weight  # one of the model's tensors; a Weight if it is quantized
 
@@ -119,7 +126,33 @@ def cast(source: Stored, dtype: np.dtype) -> Stored:
 
 def plus_one(source: Stored, dtype: np.dtype = FLOAT32) -> Lazy:
     """A norm's gain from its zero-centred form. By default in fp32: bfloat16 rounds 1.003 to 1."""
-    return elementwise(cast(source, FLOAT32), lambda part: part + 1, dtype)
+    gain = elementwise(cast(source, FLOAT32), lambda part: part + 1, dtype)
+    return Gain(gain.shape, gain.dtype, gain.read, source)
+
+
+def minus_one(gain: Stored) -> Stored:
+    """The inverse of `plus_one`. A gain that was not stored so gives fp32, to lose no bits."""
+    if isinstance(gain, Gain):
+        return gain.centred
+    return elementwise(cast(gain, FLOAT32), lambda part: part - 1, FLOAT32)
+
+
+def unstack(source: Stored) -> list[Lazy]:
+    """`source[0]`, `source[1]` and so on."""
+
+    def item(n: int) -> Lazy:
+        return Lazy(source.shape[1:], source.dtype, lambda at: source[(slice(n, n + 1), *at)][0])
+
+    return [item(n) for n in range(source.shape[0])]
+
+
+def stack(parts: Sequence[Stored]) -> Stored:
+    """The inverse of `unstack`."""
+
+    def raised(part: Stored) -> Lazy:
+        return Lazy((1, *part.shape), part.dtype, lambda at: part[at[1:]][None])
+
+    return join([raised(part) for part in parts])
 
 
 def transposed(source: Stored) -> Lazy:

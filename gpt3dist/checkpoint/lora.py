@@ -16,7 +16,7 @@ from gpt3dist.checkpoint.hub_files import ADAPTER_CONFIG, ADAPTER_FILES
 from gpt3dist.checkpoint.lazy import FLOAT32, Index, Lazy, Stored
 from gpt3dist.checkpoint.naming import Naming, checked
 from gpt3dist.checkpoint.record import Checkpoint
-from gpt3dist.checkpoint.target import deinterleaved, nearest_families
+from gpt3dist.checkpoint.target import in_hf_order, nearest_families
 from gpt3dist.checkpoint.vocabulary import grown
 from gpt3dist.errors import CheckpointError, unsupported
 from gpt3dist.ops.weight import Weight
@@ -90,7 +90,7 @@ def merge_lora(base: Checkpoint, folder: Path) -> Checkpoint:
     settings = describe_lora(folder)
     if any(isinstance(tensor, Weight) for tensor in base.tensors.values()):
         raise CheckpointError("an adapter needs the float model; quantize after merging it")
-    base = deinterleaved(base)
+    base = in_hf_order(base)
     naming, modules = _read_modules(folder, base)
     words, head = naming.modules["word_embeddings"], naming.modules["head"]
     base = grown(base, _vocabulary(modules, words, head, settings))
@@ -159,7 +159,8 @@ def _read_modules(folder: Path, base: Checkpoint) -> tuple[Naming, dict[str, Par
         raise CheckpointError(f"{file} holds no tensors")
     kinds = [base.family] if base.family else [s["model_type"] for s in nearest_families(base)]
     misses = []
-    for naming in (get_family(kind).naming for kind in kinds):
+    for naming in (naming for kind in kinds for naming in get_family(kind).namings):
+        naming = dataclasses.replace(naming, stacks={})  # experts are merged one by one
         try:
             names = naming.entries(dataclasses.replace(base.config, tied_head=False))
         except KeyError:  # the family lacks one of the model's modules

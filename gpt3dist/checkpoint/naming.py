@@ -1,7 +1,8 @@
 """How a format names and fuses the canonical tensors. One table drives reading and writing."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -23,7 +24,8 @@ QKVOrder = Literal["stacked", "grouped", "interleaved"]
 QKV = ("attention.query", "attention.key", "attention.value")
 GATE_UP = ("mlp.gate", "mlp.up")
 
-_SPLIT_AXES = {"heads", "kv_heads", "ffn", "vocabulary"}
+_SPLIT_AXES = {"heads", "kv_heads", "ffn", "vocabulary", "head_count", "expert_ffn", "shared_ffn"}
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 MOST_LAYERS = 4096
 _STORED_TYPES = (FLOAT32, BFLOAT16, FLOAT16, np.int8)
 
@@ -35,6 +37,8 @@ class Entry:
     parts: dict[str, TensorSpec]
     linear: bool  # the matrix of a linear layer, other than the head
     transposed: bool
+    alternating: bool = False  # the parts take turns, a row each
+    unused_rows: int = 0  # before the first part
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -46,7 +50,7 @@ class Entry:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = (sum(self.rows), *next(iter(self.parts.values())).shape[1:])
+        shape = (self.unused_rows + sum(self.rows), *next(iter(self.parts.values())).shape[1:])
         return shape[::-1] if self.transposed else shape
 
     @property
@@ -59,7 +63,8 @@ class Entry:
 class Naming:
     """Canonical module to stored module. Modules with one stored name are fused.
 
-    A stored name that ends in "_" takes `weight` and `bias` without a dot.
+    A stored name that ends in "_" takes `weight` and `bias` without a dot. A layer's canonical
+    tensor may be listed by its whole name instead. `{}` stands for an expert's number.
     """
 
     modules: Mapping[str, str]
@@ -68,27 +73,48 @@ class Naming:
     qkv_order: QKVOrder = "stacked"
     ranks: int = 1  # each rank stacked its own rows, and the ranks' tensors were then joined
     conv1d: bool = False  # the matrices of linear layers are [in, out]
+    zero_centered: bool = False  # norms store their gain less one
+    position_offset: int = 0  # the row of position 0 in the position embeddings
+    conditional: Callable[[GPT3Config], Mapping[str, str]] = lambda _: {}  # more `layer_modules`
+    # From the end of an expert's stored name to that of the tensor which holds all the experts'.
+    stacks: Mapping[str, str] = field(default_factory=dict)
+    experts_by_column: bool = False  # an expert's matrices are [in, out], gate and up alternating
 
-    def renamed(self, layer_modules: Mapping[str, str]) -> Self:
-        return replace(self, layer_modules={**self.layer_modules, **layer_modules})
+    def renamed(self, layer_modules: Mapping[str, str], **changes: Any) -> Self:
+        return replace(self, layer_modules={**self.layer_modules, **layer_modules}, **changes)
 
     def entries(self, config: GPT3Config) -> dict[str, Entry]:
-        """The stored tensors by name. Raises KeyError for a module that this format lacks."""
+        """The stored tensors by name, before any are stacked.
+
+        Raises KeyError for a module that this format lacks.
+        """
         if config.num_layers > MOST_LAYERS:  # a typo would fill memory with names
             raise CheckpointError(f"{config.num_layers} layers are more than {MOST_LAYERS}")
         entries: dict[str, Entry] = {}
-        linear = linear_weights(config)
+        linear, in_layer = (
+            linear_weights(config),
+            {**self.layer_modules, **self.conditional(config)},
+        )
         for name, spec in canonical_tensors(config).items():
-            module, _, kind = name.rpartition(".")
-            if module.startswith("layers."):
-                _, index, module = module.split(".", 2)
-                stem = self.layer_prefix.format(index) + self.layer_modules[module]
+            expert = _EXPERT_NUMBER.search(name)
+            if name.startswith("layers."):
+                _, index, inner = _EXPERT_NUMBER.sub("{}", name).split(".", 2)
+                inner = _stored_name(inner, in_layer).format(expert and expert[0])
+                key = self.layer_prefix.format(index) + inner
             else:
-                stem = self.modules[module]
-            entry = Entry({}, name in linear, self.conv1d and name in linear)
-            key = stem + kind if stem.endswith("_") else f"{stem}.{kind}"
+                key = _stored_name(name, self.modules)
+            by_column = self.experts_by_column and bool(expert)
+            transposed = (self.conv1d or by_column) and name in linear
+            unused = self.position_offset * (spec.axes[0] == "positions")
+            entry = Entry({}, name in linear, transposed, by_column, unused)
             entries.setdefault(key, entry).parts[name] = spec
         return entries
+
+    def names(self, config: GPT3Config) -> set[str]:
+        """Those of the tensors in a file."""
+        entries = self.entries(config)
+        stacks = self._stacks(entries)
+        return entries.keys() - {name for names in stacks.values() for name in names} | {*stacks}
 
     def unpack(
         self, config: GPT3Config, stored: Mapping[str, Stored], where: object
@@ -98,6 +124,13 @@ class Naming:
         An int8 matrix comes with the tensors of its scales, and becomes a Weight.
         """
         entries, stored = self.entries(config), dict(stored)
+        for whole, names in self._stacks(entries).items():
+            if whole not in stored:
+                raise CheckpointError(f"{where} lacks {whole}")
+            checked(whole, stored[whole], (len(names), *entries[names[0]].shape), where)
+            for end in filter(lambda end: whole + end in stored, ("", "_scale")):
+                items = lazy.unstack(stored.pop(whole + end))
+                stored |= {name + end: item for name, item in zip(names, items, strict=True)}
         scales = {
             name: pop_scales(name, sum(entry.rows), stored)
             for name, entry in entries.items()
@@ -110,6 +143,9 @@ class Naming:
             if tensor.dtype == np.int8 and name not in scales:
                 raise CheckpointError(f"{name} in {where} is int8, which only a matrix can be")
             tensor = lazy.transposed(tensor) if entry.transposed else tensor
+            tensor = lazy.narrow(tensor, entry.unused_rows, tensor.shape[0])
+            if self._is_centered(entry):
+                tensor = lazy.plus_one(tensor)
             parts = self._split(config, entry, tensor)
             tensors |= parts
             if name in scales:
@@ -119,8 +155,8 @@ class Naming:
 
     def pack(self, config: GPT3Config, tensors: Mapping[str, Parameter]) -> dict[str, Stored]:
         """The inverse of `unpack`. Scales are named as in compressed-tensors."""
-        stored = {}
-        for name, entry in self.entries(config).items():
+        entries, stored = self.entries(config), {}
+        for name, entry in entries.items():
             parts = [tensors[part] for part in entry.parts]
             weights = [part for part in parts if isinstance(part, Weight)]
             if len(weights) == len(parts):
@@ -129,7 +165,16 @@ class Naming:
             else:  # a fused tensor cannot be partly int8
                 values = [dequantized(part, np.dtype(config.dtype)) for part in parts]
             tensor = self._fuse(config, entry, values)
+            if self._is_centered(entry):
+                tensor = lazy.minus_one(tensor)
+            if entry.unused_rows:
+                unused = lazy.zeros((entry.unused_rows, *tensor.shape[1:]), tensor.dtype)
+                tensor = lazy.join([unused, tensor])
             stored[name] = lazy.transposed(tensor) if entry.transposed else tensor
+        for whole, names in self._stacks(entries).items():
+            for end in ("", "_scale"):
+                if names[0] + end in stored:
+                    stored[whole + end] = lazy.stack([stored.pop(name + end) for name in names])
         return stored
 
     def join_ranks(
@@ -182,6 +227,19 @@ class Naming:
                     rank[name] = piece
         return ranks
 
+    def _stacks(self, names: Collection[str]) -> dict[str, list[str]]:
+        """Each stacked tensor's name, and those of its experts in order."""
+        stacks: dict[str, list[str]] = {}
+        for name in names if self.stacks else ():
+            general = _EXPERT_NUMBER.sub("{}", name)
+            for each, whole in self.stacks.items():
+                if general.endswith(each):
+                    stacks.setdefault(general.removesuffix(each) + whole, []).append(name)
+        return stacks
+
+    def _is_centered(self, entry: Entry) -> bool:
+        return self.zero_centered and next(iter(entry.parts)).endswith("norm.weight")
+
     def _fuse(self, config: GPT3Config, entry: Entry, parts: Sequence[Any]) -> Stored:
         order = self._row_order(config, entry)
         return lazy.join(parts) if order is None else lazy.take_rows(lazy.join(parts), order)
@@ -193,13 +251,20 @@ class Naming:
 
     def _row_order(self, config: GPT3Config, entry: Entry) -> np.ndarray | None:
         """For each stored row, its place among the joined parts; None if that is its own."""
-        blocks = self.ranks
+        blocks = entry.rows[0] if entry.alternating else self.ranks
         if entry.axes[0] == "heads" and self.qkv_order != "stacked":
             blocks = config.num_kv_heads if self.qkv_order == "grouped" else entry.rows[0]
         if len(entry.parts) == 1 or blocks == 1:
             return None
         parts = np.split(np.arange(sum(entry.rows)), np.cumsum(entry.rows)[:-1])
         return np.hstack([part.reshape(blocks, -1) for part in parts]).ravel()
+
+
+def _stored_name(name: str, table: Mapping[str, str]) -> str:
+    if name in table:
+        return table[name]
+    module, _, kind = name.rpartition(".")
+    return table[module] + kind if table[module].endswith("_") else f"{table[module]}.{kind}"
 
 
 def linear_weights(config: GPT3Config) -> set[str]:

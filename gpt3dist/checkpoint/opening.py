@@ -223,7 +223,7 @@ def _with_stored_types(checkpoint: Checkpoint) -> Checkpoint:
     floats = {name: t.dtype for name, t in tensors.items() if not isinstance(t, Weight)}
     # Norms are often kept in more bits than the rest, so a matrix decides if there is one.
     candidates = ("layers.0.mlp.up.weight", "word_embeddings.weight", "final_norm.weight")
-    name = next(name for name in candidates if name in floats)
+    name = next(name for name in (*candidates, *floats) if name in floats)
     types: dict[str, Any] = {
         "dtype": checkpoint.computed.get(name, floats[name]).name,
         "quantization": next((t.format for t in tensors.values() if isinstance(t, Weight)), None),

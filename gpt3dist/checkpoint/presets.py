@@ -49,7 +49,7 @@ def _llama(layers: int, hidden: int, heads: int, ffn: int, factor: float) -> dic
     }
 
 
-# In the terms of a Hugging Face config.json.
+# In the terms of a Hugging Face config.json, so a key that is left out has its family's default.
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _gpt3(2, 64, 4, "float32") | {"vocab_size": 257, "n_positions": 1024},
     "gpt3-125m": _gpt3(12, 768, 12, "float32"),
@@ -74,6 +74,39 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 40960,
         "rope_theta": 1000000.0,
         "tie_word_embeddings": True,
+        "dtype": "bfloat16",
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "head_dim": 128,
+        "intermediate_size": 6144,
+        "norm_topk_prob": True,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000.0,
+        "dtype": "bfloat16",
+    },
+    "mixtral-8x7b": {
+        "model_type": "mixtral",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "intermediate_size": 14336,
+        "vocab_size": 32000,
+        "max_position_embeddings": 32768,
+        "dtype": "bfloat16",
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "hidden_size": 2880,
+        "num_attention_heads": 64,
+        "intermediate_size": 2880,
+        "num_local_experts": 32,
+        "vocab_size": 201088,
         "dtype": "bfloat16",
     },
 }

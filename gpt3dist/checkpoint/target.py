@@ -21,6 +21,10 @@ _NOT_ARITHMETIC = {
     *("dtype", "quantization", "query_key_layer_scaling", "fp32_residual"),
     *("hidden_dropout", "attention_dropout"),
 }
+_WIDELY_READ = (
+    *("llama", "gpt2", "mistral", "phi3", "qwen2", "qwen3"),
+    *("gpt_neox", "starcoder2", "nemotron", "mixtral"),
+)
 
 
 class Target(NamedTuple):
@@ -37,6 +41,8 @@ def differences(ours: GPT3Config, theirs: GPT3Config) -> list[str]:
             kept = _same_rotation(value, other, ours.max_positions)
         elif name == "max_positions" or name.endswith("_bias"):  # a missing bias is zeros
             kept = other >= value
+        elif name == "ffn_hidden_size" and ours.experts and not ours.experts.dense_layers:
+            kept = True  # no layer has that width
         else:
             kept = other == value or name in _NOT_ARITHMETIC
         if not kept:
@@ -48,12 +54,12 @@ def differences(ours: GPT3Config, theirs: GPT3Config) -> list[str]:
 def nearest_families(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     """The model's config.json in each family that has one for it, the least lossy first.
 
-    Among equals, the family that it came from goes first, then LLaMA, the most widely read.
+    Among equals, the family that it came from goes first, then the most widely read.
     """
     config, ranked, errors = checkpoint.config, [], []
-    for kind in sorted(MODEL_TYPES, key=lambda kind: (kind != checkpoint.family, kind != "llama")):
-        settings = {"model_type": kind} | get_family(kind).settings(config)
+    for kind in dict.fromkeys(filter(None, (checkpoint.family, *_WIDELY_READ, *MODEL_TYPES))):
         try:
+            settings = {"model_type": kind} | get_family(kind).settings(config)
             ranked.append((len(differences(config, config_from_hf(settings))), settings))
         except ValueError as error:  # such as RoPE over an odd head size
             errors.append(error)
@@ -80,10 +86,12 @@ def _same_rotation(ours: RopeConfig, theirs: RopeConfig, positions: int) -> bool
     return same_table and ours.interleaved == theirs.interleaved
 
 
-def deinterleaved(checkpoint: Checkpoint) -> Checkpoint:
+def in_hf_order(checkpoint: Checkpoint) -> Checkpoint:
     """The same model with each head's Q and K rows in the order that transformers rotates."""
     config = checkpoint.config
     if not (config.rope and config.rope.interleaved):
+        return checkpoint
+    if checkpoint.family:  # it was read in that order
         return checkpoint
     dims, size = config.rope.dims, config.head_size
     within, tensors = np.r_[0:dims:2, 1:dims:2, dims:size], dict(checkpoint.tensors)

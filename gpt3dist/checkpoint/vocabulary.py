@@ -14,7 +14,7 @@ from gpt3dist.checkpoint.quantized import dequantized
 from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.errors import CheckpointError
 
-_TABLES = ("word_embeddings.weight", "head.weight")
+_TABLES = ("word_embeddings.weight", "head.weight", "head.bias")
 _MOST_IDS = 1 << 24  # a mistyped id would otherwise fill memory with rows
 
 
@@ -53,7 +53,7 @@ def grown(checkpoint: Checkpoint, size: int) -> Checkpoint:
 
 
 def _with_rows(table: Stored, size: int) -> Stored:
-    rows, width = table.shape
+    rows, *width = table.shape
     if size <= rows:
         return lazy.narrow(table, 0, size)
 
@@ -64,7 +64,7 @@ def _with_rows(table: Stored, size: int) -> Stored:
         total = sum(floats[block].sum(0, dtype="float64") for block in lazy.row_blocks(floats))
         return np.asarray(total / rows, FLOAT32)
 
-    shape = (size - rows, width)
+    shape = (size - rows, *width)
     added = lazy.Lazy(shape, FLOAT32, lambda at: np.broadcast_to(mean(), shape)[at].copy())
     return lazy.join([table, added])
 

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import torch
 import transformers
+from native.small_models import program
 
 from gpt3dist.checkpoint import open_checkpoint
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.interface import SingleRank
+from gpt3dist.ops.plan import Plan
+from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.transfer import to_torch
 from gpt3dist.ops.weight import Weight
 from gpt3dist.training.module import GPT3Module
@@ -29,6 +32,21 @@ META_NAMES = [
     ("mlp.up", "feed_forward.w3"),
     ("_proj", ""),
 ]
+_SMALL = {  # where a class's default does not fit the shape above
+    "gpt_neo": {"attention_types": [[["global", "local"], LAYERS // 2]]},
+    "gptj": {"rotary_dim": 4},
+    "ministral": {"head_dim": HEAD_SIZE},
+    **{kind: {"head_dim": 12} for kind in ("gemma", "gemma2", "gemma3_text")},
+    "qwen2_moe": {
+        "num_experts": 6,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 72,
+    },
+    "qwen3_moe": {"num_experts": 12, "moe_intermediate_size": 40},
+    "olmoe": {"num_experts": 12},
+    "glm4_moe": {"n_routed_experts": 12, "moe_intermediate_size": 40},
+    "gpt_oss": {"num_local_experts": 6, "head_dim": 12},
+}
 
 
 def tiny(kind, seed=0, **settings):
@@ -42,13 +60,24 @@ def tiny(kind, seed=0, **settings):
         "eos_token_id": 256,
         "pad_token_id": None,
     }
-    if kind != "gpt2":
-        shape |= {"intermediate_size": FFN, "num_key_value_heads": 2}
+    outer, kind = kind, "gemma3_text" if kind == "gemma3" else kind
+    known = transformers.CONFIG_MAPPING[kind].__dataclass_fields__
+    others = {"intermediate_size": FFN, "ffn_dim": FFN, "num_key_value_heads": 2}
+    shape |= {name: value for name, value in others.items() if name in known}
+    shape |= _SMALL.get(kind, {})
     config = transformers.AutoConfig.for_model(kind, **shape | settings)
+    if outer == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+        config = transformers.Gemma3Config(
+            text_config=config, vision_config=vision, mm_tokens_per_image=4
+        )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        gain = parameter.ndim == 1 and name.endswith("weight")
+    choice_biases = [pair for pair in model.named_buffers() if "e_score" in pair[0]]
+    for name, parameter in [*model.named_parameters(), *choice_biases]:
+        centred = kind.startswith(("gemma", "nemotron"))
+        gain = parameter.ndim == 1 and name.endswith("weight") and not centred
         parameter.data.normal_(float(gain), 0.2, generator=generator)
     return model.eval()
 
@@ -64,6 +93,10 @@ def logits(source, ids=IDS):
     if isinstance(source, torch.nn.Module):
         return source(torch.tensor([ids])).logits[0]
     checkpoint = open_checkpoint(source) if isinstance(source, Path) else source
+    if (config := checkpoint.config).experts:  # such a model has no torch module
+        rows, ops = range(len(ids)), TorchBackend("float32", None)
+        plan = Plan.build(ids, rows, [0] * len(ids), rows, range(8))
+        return program(config, ops, tensors=checkpoint.tensors, rows=64).run(plan).values
     model = GPT3Module(Shard(checkpoint.config), checkpoint.tensors, SingleRank())
     return model.eval()(torch.tensor([ids])).logits[0]
 

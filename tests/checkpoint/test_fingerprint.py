@@ -35,14 +35,14 @@ def test_new_settings_leave_the_fingerprint_and_are_listed_beside_it():
 
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class LaterConfig(GPT3Config):
-        experts: int = 0
+        lanes: int = 0
 
     now = open_checkpoint(LLAMA)
     rope = LaterRope(**vars(now.config.rope), sections=3)
-    config = LaterConfig(**vars(now.config) | {"rope": rope}, experts=8)
+    config = LaterConfig(**vars(now.config) | {"rope": rope}, lanes=8)
     later = dataclasses.replace(now, config=config, generation={"typical_p": 0.5})
     assert later.fingerprint() == STORED_BY_0_3_0[LLAMA]
-    news = {"sections": 3, "experts": 8, "generation": {"typical_p": 0.5}}
+    news = {"sections": 3, "lanes": 8, "generation": {"typical_p": 0.5}}
     assert later.further_settings() == now.further_settings() | news
 
 

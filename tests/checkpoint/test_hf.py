@@ -23,7 +23,6 @@ from checkpoint.samples import (
 from safetensors.torch import load_file, save_file
 
 from gpt3dist.checkpoint import convert, open_checkpoint, resolve
-from gpt3dist.checkpoint.families import MODEL_TYPES
 from gpt3dist.errors import CheckpointError
 from gpt3dist.text import byte_tokenizer, load_tokenizer
 
@@ -44,7 +43,7 @@ ROPES = {
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
 MODELS = {
-    **{kind: (kind, {}) for kind in MODEL_TYPES},
+    **{kind: (kind, {}) for kind in ("gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")},
     "gpt2-untied-erf": ("gpt2", {"tie_word_embeddings": False, "activation_function": "gelu"}),
     "gpt2-scales": ("gpt2", {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
     "llama-tied": ("llama", {"tie_word_embeddings": True, "head_dim": 12}),
@@ -191,7 +190,7 @@ def test_a_wrong_tensor_is_named(llama, change, message, tmp_path):
     ("settings", "message"),
     [
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "dbrx"}, "dbrx"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"num_hidden_layers": 0}, "num_layers"),
         ({"num_hidden_layers": 10**9}, "layers"),

@@ -12,6 +12,7 @@ from checkpoint.samples import assert_same_logits, edit_json, saved, tiny
 
 from gpt3dist.checkpoint import families, lora, open_checkpoint
 from gpt3dist.checkpoint.hf_rope import rope_from_hf
+from gpt3dist.checkpoint.opening import read_settings
 from gpt3dist.errors import CheckpointError
 
 OPTIONAL_READ = re.compile(r'(?:getattr|hasattr)\((?:self\.)?config, "(\w+)"')
@@ -57,9 +58,22 @@ def test_every_key_of_lora_config_is_accounted_for():
 )
 def test_a_refused_key_is_named(kind, key, tmp_path):
     value = {"is_causal": False, "per_layer_config": {"0": {}}, "pruned_heads": {"0": [1]}}
-    edit_json(saved(tiny(kind), tmp_path) / "config.json", **{key: value.get(key, True)})
+    value |= {"layer_norm_elementwise_affine": False}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": kind, key: value.get(key, True)})
+    )
     with pytest.raises(CheckpointError, match=key):
         open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("deepseek_v3", "latent attention"), ("qwen3_5", "recurrent"), ("nemotron_h", "recurrent")],
+)
+def test_latent_attention_and_hybrids_are_refused_from_the_config_alone(kind, reason, tmp_path):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=f"{kind}.*{reason}"):
+        read_settings(tmp_path, "hf")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """LLaMA: RoPE, RMSNorm and SwiGLU. Its relatives are written as changes to it."""
 
+from dataclasses import replace
+from functools import partial
+
 from gpt3dist.checkpoint.families import GATED, Family, Key
 from gpt3dist.checkpoint.hf_rope import ROPE_KEYS, read_rope, write_rope
 from gpt3dist.checkpoint.naming import Naming
@@ -44,6 +47,12 @@ BASE = Family(
     defaults=dict.fromkeys(ROPE_KEYS),
     read=read_rope,
     write=write_rope,
+)
+PARTIAL_ROPE = replace(
+    BASE,
+    defaults={**BASE.defaults, "partial_rotary_factor": 0.5},
+    read=partial(read_rope, partial=True),
+    write=lambda config: {"partial_rotary_factor": 1.0} | write_rope(config, partial=True),
 )
 ATTENTION_BIAS = dict.fromkeys(("qkv_bias", "dense_bias"), Key("attention_bias", False))
 FAMILY = BASE.extended(

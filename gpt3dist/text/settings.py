@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _MATCHING = ("lstrip", "rstrip", "single_word", "normalized")
 _EXTRA = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _CHAT_KEYS = ("split_special_tokens", "chat_control_tokens", "sanitize_control_tokens")
 
 # Every key of tokenizer_config.json that transformers knows is in one of these three. As there,
 # any other key that ends in "_token" and holds text names a special token.
 HONOURED = {
     *(*ROLES, *_EXTRA, *_CHAT_KEYS, "added_tokens_decoder", "chat_template", "tokenizer_class"),
-    *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"),
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "fix_mistral_regex"),
     *("do_lower_case", "strip_accents", "tokenize_chinese_chars"),
 }
 # Each with the values that ask for nothing. Refused where tokenizer.json does not settle them.
@@ -24,7 +25,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "special_tokens_pattern": ("none",),
     "never_split": ([],),
     "do_basic_tokenize": (True,),
-    "fix_mistral_regex": (False,),
 }
 HARMLESS = {
     # Batches, padding and truncation: a prompt is never padded or cut.
@@ -59,6 +59,7 @@ class TokenizerSettings:
     added: list[Added] = field(default_factory=list)
     chat_template: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # tokenizer_config.json as read
+    fixes_mistral_regex: bool = False
     # Version 1 job records hash a tokenizer that was read without the `recent` settings.
     omit_recent: bool = False
     used_recent: bool = False
@@ -156,7 +157,14 @@ def _read_settings(folder: Path) -> TokenizerSettings:
         if not isinstance(text, str):
             raise TypeError(f"{type(text).__name__} in place of text")
     added = [token for token in added if token.content]
-    return TokenizerSettings(roles, added, template, options)
+    fixes = bool(options.get("fix_mistral_regex")) and _has_faulty_regex(read("config.json"))
+    return TokenizerSettings(roles, added, template, options, fixes)
+
+
+def _has_faulty_regex(config: dict[str, Any]) -> bool:
+    """Where `fix_mistral_regex` acts. Users pass it to any model, and transformers saves it."""
+    major = str(config.get("transformers_version") or 0).partition(".")[0]
+    return config.get("model_type") in _MISTRAL_TYPES and int(major) < 5
 
 
 def check_supported(settings: TokenizerSettings, file: Path, families: tuple[str, ...]) -> None:

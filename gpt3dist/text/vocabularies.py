@@ -55,15 +55,11 @@ def from_byte_level(token: str) -> bytes:
 def described(text: str, settings: TokenizerSettings) -> Description:
     """From a tokenizer.json. transformers' GPT-2 and LLaMA classes override its prefix space."""
     description = Description.parse(text)
-    if settings.options.get("fix_mistral_regex"):
-        patterns = [
-            node.get("pattern") for node in description.components("pre_tokenizer", "Split")
-        ]
-        if {"Regex": _TIKTOKEN_WORDS["v2"]} not in patterns:
-            raise NotImplementedError(
-                "tokenizer_config.json sets fix_mistral_regex, which is not supported; load and "
-                "save the tokenizer with transformers, which writes the fix into tokenizer.json"
-            )
+    if settings.fixes_mistral_regex:
+        fixed = {"Regex": _TIKTOKEN_WORDS["v2"]}
+        for node in description.components("pre_tokenizer", "Split")[:1]:
+            if node.get("pattern") != fixed and settings.recent("fix_mistral_regex", False):
+                node["pattern"] = fixed
     scheme = "always" if settings.options.get("legacy") else "first"
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     if settings.family("Llama") and description.components("normalizer", "Prepend"):
@@ -73,8 +69,8 @@ def described(text: str, settings: TokenizerSettings) -> Description:
     if settings.recent("add_prefix_space", stored) == stored:
         return description
     if settings.family("GPT2", "GPTNeoX", "CodeGen"):
-        for node in description.components("pre_tokenizer", "ByteLevel"):
-            node["add_prefix_space"] = not stored
+        # The whole stage is replaced: after another splitter, each piece would get a space.
+        description.head["pre_tokenizer"] = _byte_level(not stored)
     elif settings.family("Llama") and description.components("pre_tokenizer", "Metaspace"):
         description.head["pre_tokenizer"] = spaces | ({"prepend_scheme": "never"} if stored else {})
         for node in description.components("decoder", "Strip"):

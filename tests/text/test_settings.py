@@ -142,3 +142,32 @@ def test_settings_that_stored_jobs_ignored_keep_their_fingerprint(tmp_path):
     after, new_ids = fingerprint(tokenizer_class="LlamaTokenizer", add_eos_token=True)
     assert before == after and ids != new_ids
     assert fingerprint(add_bos_token=False)[0] != before
+
+
+def with_splitter(folder, pattern):
+    """GPT-2's vocabulary behind a pattern of its own, as in Qwen, Phi-4 and Mistral's Tekken."""
+    description = json.loads((hub_folder(GPT2) / "tokenizer.json").read_text())
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    steps = [split | {"invert": False}, description["pre_tokenizer"] | {"use_regex": False}]
+    description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    return folder
+
+
+def test_a_prefix_space_is_not_put_before_every_piece(tmp_path):
+    with_splitter(tmp_path, r"\p{N}")
+    configure(tmp_path, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    ours, text = load_tokenizer(tmp_path), "In 1234 it cost 5.60"
+    assert ours.encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert ours.decode(ours.encode(text)) == f" {text}"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "version", "fixed"),
+    [("mistral", "4.50.0", True), ("mistral", "5.1.0", False), ("qwen2", "4.57.3", False)],
+)
+def test_fix_mistral_regex_acts_only_on_faulty_models(tmp_path, model_type, version, fixed):
+    configure(with_splitter(tmp_path, r"\w+"), fix_mistral_regex=True)
+    config = {"model_type": model_type, "transformers_version": version}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert len(load_tokenizer(tmp_path).encode("12")) == 1 + fixed  # the fix splits digits

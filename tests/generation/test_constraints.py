@@ -235,6 +235,25 @@ def test_a_number_that_a_double_cannot_hold_is_refused(schema):
         start(BYTES, json_schema=schema)
 
 
+@pytest.mark.parametrize(
+    ("bounds", "inside", "excluded"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0.001", "0"),
+        ({"exclusiveMinimum": 1, "exclusiveMaximum": 1.5}, "1.25", "1"),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, "-1.5", "-1"),
+    ],
+)
+def test_a_narrow_range_keeps_its_excluded_integer_out(bounds, inside, excluded):
+    state = start(BYTES, json_schema={"type": "number", **bounds})
+
+    def spell(text):
+        functools.reduce(lambda at, token: at.advance(token), [*text.encode(), END], state)
+
+    spell(inside)
+    with pytest.raises(ValueError, match="does not continue"):
+        spell(excluded)
+
+
 def test_numbers_that_can_be_matched_are_exact():
     numbers = [2**53, -(2**60), 0.1, 1e-7]
     state = start(BYTES, json_schema={"const": numbers, "examples": [2**70 + 1]})

@@ -19,6 +19,10 @@ _DATA = {"const", "enum", "default", "examples", "x-guidance"}
 _NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 # Each inclusive bound, with its exclusive form and the side that it limits.
 _BOUNDS = {"minimum": ("exclusiveMinimum", -1), "maximum": ("exclusiveMaximum", 1)}
+_OPPOSITE = {
+    "exclusiveMinimum": ("maximum", "exclusiveMaximum"),
+    "exclusiveMaximum": ("minimum", "exclusiveMinimum"),
+}
 
 
 def schema_rule(source: str, names: SpecialNames | None, lenient: bool = False) -> str:
@@ -34,6 +38,7 @@ def schema_rule(source: str, names: SpecialNames | None, lenient: bool = False) 
     except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
         raise ValueError(f"is not a JSON object: {error}") from error
     for node in _schemas(schema):
+        _avoid_whole_exclusive_bounds(node)
         _check_numbers(node)
         if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
             node.pop("uniqueItems", None)
@@ -68,6 +73,21 @@ def _with_leaves(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {key: _with_leaves(item, kind, change) for key, item in value.items()}
     return change(value) if isinstance(value, kind) else value
+
+
+def _avoid_whole_exclusive_bounds(node: Json) -> None:
+    """In a range narrower than 1, such as 0 < x <= 0.5, llguidance allows the excluded integer.
+
+    That bound moves inwards by a millionth of the range or less.
+    """
+    for exclusive, side in _BOUNDS.values():
+        bound = node.get(exclusive)
+        if not isinstance(bound, int | Decimal) or not -_WHOLE <= bound <= _WHOLE or bound % 1:
+            continue
+        others = [node.get(keyword) for keyword in _OPPOSITE[exclusive]]
+        widths = [Decimal(bound - x) * side for x in others if isinstance(x, int | Decimal)]
+        if 0 < (width := min(widths, default=Decimal(0))) < 1:
+            node[exclusive] = bound - side * Decimal(10) ** (width.adjusted() - 6)
 
 
 def _check_numbers(node: Json) -> None:

@@ -3,7 +3,7 @@
 import copy
 from array import array
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -52,6 +52,14 @@ class ModelFacts:
     def reply_end(self) -> int:
         """The end token that closes a choice, whose probability counts in a beam's score."""
         return self.tokenizer.reply_end(self.eos_ids) if self.tokenizer else self.eos_ids[0]
+
+    @cached_property
+    def for_chat(self) -> "ModelFacts":
+        """A base model that was tuned on chats may name its end token only in its template."""
+        end = self.need_tokenizer("a chat").unlisted_reply_end(self.eos_ids)
+        if end is None or end in self.eos_ids or end >= self.vocab_size:
+            return self
+        return replace(self, eos_ids=(*self.eos_ids, end))
 
     def check_ids(self, option: str, ids: tuple[int, ...]) -> None:
         if (token := max(ids, default=0)) >= self.vocab_size:
@@ -154,6 +162,9 @@ class SamplingParams:
         """For a chat's reply, which may hold reasoning and tool calls beside its answer."""
         if start in self._for_reply:
             return self._for_reply[start]
+        if (facts := self.facts.for_chat) is not self.facts:
+            params = SamplingParams(self.options, facts).for_reply(start)
+            return self._for_reply.setdefault(start, params)
         tokenizer = self.facts.need_tokenizer("a chat")
         if not (format := reply_format(self.options, tokenizer.chat_template, start)):
             return self

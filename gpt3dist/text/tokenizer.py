@@ -125,6 +125,18 @@ class Tokenizer(ABC):
                 return found[0]
         return self.eos_id if self.eos_id is not None and self.eos_id in end_ids else end_ids[0]
 
+    def unlisted_reply_end(self, end_ids: Sequence[int]) -> int | None:
+        """The control token that the template closes a reply with, if it uses none of `end_ids`."""
+        template = self.chat_template
+        after = template.after_reply().lstrip()
+        if any(token in end_ids for token in self.encode(after, special=False)):
+            return None
+        # gpt-oss closes earlier replies with the token that also closes its reasoning.
+        in_reply = template.reasoning_markers.closing if template.reasoning_markers else ""
+        names = self.control_tokens
+        found = (t for t, name in names.items() if after.startswith(name) and name not in in_reply)
+        return max(found, key=lambda token: len(names[token]), default=None)
+
     def missing_ids(self) -> list[int]:
         """The ids below `vocab_size` that no token has."""
         return []

@@ -161,3 +161,18 @@ def test_choices_close_with_the_token_that_ends_a_reply(tmp_path):
         facts = ModelFacts(258, 64, (0, 256, 257), None, {}, known)
         state = SamplingParams(make_options({"choices": ["a"]}, {}), facts).constraint
         assert state.advance(97).allowed().tolist() == [end]
+
+
+def test_a_chat_ends_at_a_token_that_only_its_template_names(tmp_path):
+    byte_tokenizer().save(tmp_path)
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|turn|>\n{% endfor %}"
+    tokenizer = load_tokenizer(tmp_path, add_tokens=["<|turn|>"], chat_template=turns)
+    turn = tokenizer.token_id("<|turn|>")
+    tokenizer.save(tmp_path / "chat")
+    ask = {"logit_bias": {turn: 100}, "max_new_tokens": 3}
+    with Generator("random:tiny", tokenizer=tmp_path / "chat", threads=1) as generator:
+        [reply] = generator.generate("Hi", chat=True, **ask)
+        assert (reply.tokens, reply.finish_reason) == ([turn], "eos")
+        assert generator.generate("Hi", chat=True, choices=["a"])[0].tokens == [ord("a"), turn]
+        for others in ({}, {"chat": True, "ignore_eos": True}):
+            assert generator.generate("Hi", **others, **ask)[0].tokens == [turn] * 3

@@ -114,6 +114,10 @@ Status replay(Context& context, const Op* ops, int count, const Step& step) {
             case EXPERTS: kernels.experts(pool, *op, rows); break;
             case ADD_NORM: kernels.add_norm(pool, *op, rows); break;
             case REFINE: kernels.refine(pool, *op, rows); break;
+            case CLAMP:
+            case SOFTCAP:
+            case HEAD_SQUARES:
+            case NORM_ACROSS_HEADS: kernels.elementwise(pool, *op, rows); break;
             case REDUCE:
                 if (!kernels.reduce(pool, *op, rows)) return ABORTED;
                 break;

@@ -10,7 +10,17 @@ constexpr int PAD = 16;
 enum Status : int32_t { OK, BAD_PLAN, BAD_METADATA, OUT_OF_MEMORY, ABORTED };
 enum Format : int32_t { F32, F16, BF16, I8, I4, F64 };
 // The values are `native_code` in the ACTIVATIONS table of gpt3dist/ops/interface.py.
-enum Activation : int32_t { IDENTITY, GELU_TANH, GELU_ERF, SQUARED_RELU, SWIGLU };
+enum Activation : int32_t {
+    IDENTITY,
+    GELU_TANH,
+    GELU_ERF,
+    SQUARED_RELU,
+    SWIGLU,
+    RELU,
+    GEGLU_TANH,
+    GEGLU_ERF,
+    CLAMPED_SWIGLU
+};
 enum NormKind : int32_t { NO_NORM, LAYER_NORM, RMS_NORM };
 enum OpKind : int32_t {
     WORDS,
@@ -22,7 +32,11 @@ enum OpKind : int32_t {
     TAKE_OUTPUTS,
     REFINE,
     SYNC,
-    EXPERTS
+    EXPERTS,
+    CLAMP,
+    SOFTCAP,
+    HEAD_SQUARES,
+    NORM_ACROSS_HEADS
 };
 
 // Activations. A row is `width` values in padded groups of `group_size`; an I8 row ends with a
@@ -71,6 +85,19 @@ struct Attention {
     int32_t format, head_size, kv_heads, window, pairs, interleaved;
 };
 
+// See Attention and Alibi in gpt3dist/ops/interface.py. All zeros change nothing.
+struct ScoreAdjustments {
+    const float *slopes, *sinks;  // for each query head, or null
+    float softcap, alibi_scale;
+    int32_t alibi_bf16;
+};
+
+// Where this rank's heads are among the model's, for a norm across them all.
+struct HeadsNorm {
+    int32_t first, count, total;  // query heads
+    int32_t first_kv, copied_kv;  // an earlier rank counts the first `copied_kv` key heads
+};
+
 // A barrier, at the start of the memory that one host's ranks share.
 struct Barrier {
     alignas(64) uint32_t arrived;
@@ -90,7 +117,8 @@ struct Experts;  // see experts.h
 struct Op {
     int32_t kind, activation;
     int32_t first_id;
-    Buffer in, residual;
+    float factor;  // the limit of CLAMP and SOFTCAP; ADD_NORM's multiplier, or 0 for none
+    Buffer in, residual;  // or another second input, such as the output gate of ATTENTION
     Buffer out, out_f32, total;  // unwanted results have no data
     Matrix matrix;
     StoredMatrix table;  // looked up in place of `matrix` when it has data
@@ -100,7 +128,11 @@ struct Op {
         Attention attention;
         const Experts* experts;
     };
-    Peers peers;
+    union {
+        Peers peers;
+        ScoreAdjustments scores;
+        HeadsNorm heads;
+    };
 };
 
 // The most that a plan may hold or name.

@@ -20,6 +20,7 @@ namespace {
 #include "kernels/pack.h"
 #include "kernels/linear.h"
 #include "kernels/rows.h"
+#include "kernels/elementwise.h"
 #include "kernels/kv.h"
 #include "kernels/attention_task.h"
 #include "kernels/attention.h"
@@ -33,12 +34,12 @@ namespace {
 // clang-format on
 }  // namespace
 
-#define DEFINE_TABLE(isa)                                                                   \
-    extern const Kernels kernels_##isa = {#isa,         NR,        BFloat16::READS == BF16, \
-                                          matrix_bytes, pack,      lookup,                  \
-                                          linear,       reduce,    add_norm,                \
-                                          refine,       attention, sample,                  \
-                                          best,         logprobs,  read_memory,             \
-                                          do_arithmetic, experts};
+#define DEFINE_TABLE(isa)                                                                       \
+    extern const Kernels kernels_##isa = {#isa,         NR,            BFloat16::READS == BF16, \
+                                          matrix_bytes, pack,          lookup,                  \
+                                          linear,       reduce,        add_norm,                \
+                                          elementwise,  refine,        attention,               \
+                                          sample,       best,          logprobs,                \
+                                          read_memory,  do_arithmetic, experts};
 #define EXPAND_AND_DEFINE(isa) DEFINE_TABLE(isa)
 EXPAND_AND_DEFINE(ISA)

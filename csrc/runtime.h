@@ -64,6 +64,7 @@ struct Kernels {
     void (*linear)(Pool*, const Op&, int rows);
     bool (*reduce)(Pool*, const Op&, int rows);
     void (*add_norm)(Pool*, const Op&, int rows);
+    void (*elementwise)(Pool*, const Op&, int rows);
     void (*refine)(Pool*, const Op&, int rows);
     void (*attention)(Pool*, const Op&, const Step&, const Tiling&);
     void (*sample)(Pool*, const Buffer& logits, const SamplingMetadata&, bool draft, Choice* out);

@@ -134,6 +134,28 @@ template <class F> struct Attender : Pages<F> {
         }
     }
 
+    // Applies the cap and ALiBi to query q's scores. They stay divided by the scale, which the
+    // softmax applies.
+    __attribute__((noinline)) void adjust(float* scores, const Work& work, int q, int length) const {
+        const ScoreAdjustments& how = op.scores;
+        const int first = work.first_page * PAGE_TOKENS, end = min(length, KV_SPLIT);
+        if (how.softcap) {
+            const float limit = how.softcap / spec.scale, inverse = 1 / limit;
+            for (int i = first; i < end; i += W)
+                store(scores + i, tanh(load(scores + i) * inverse) * limit);
+        }
+        if (!how.slopes) return;
+        const float slope = how.slopes[work.head + q % work.group],
+                    factor = how.alibi_scale / spec.scale;
+        const auto rounded = [](vf x) LAMBDA { return from_bf16(to_bf16(x)); };
+        for (int i = first; i < end; i += W) {
+            const vf bias = how.alibi_bf16
+                                ? rounded(rounded(to_float(lanes() + (work.base + i))) * slope)
+                                : to_float(lanes() + (i + 1 - length)) * slope;
+            store(scores + i, load(scores + i) + bias * factor);
+        }
+    }
+
     // Turns the scores into unnormalized probabilities, zero where a query does not look. All the
     // maxima come first, so that no query waits for its own.
     void softmax_all(const Scratch& scratch, const Work& work, Fetcher& fetcher,
@@ -148,6 +170,7 @@ template <class F> struct Attender : Pages<F> {
             const int length = end_seen(q), last = (length - 1) / W * W;
             partial.maxima[q] = -INF;
             if (length <= 0) continue;
+            if (op.scores.softcap || op.scores.slopes) adjust(scores, work, q, scratch.lengths[q]);
             if (spec.window)
                 for (int i = first; i < scratch.lengths[q] - spec.window; i++) scores[i] = -INF;
             vf most = first_lanes(load(scores + last), length - last, -INF), other = most;
@@ -258,8 +281,18 @@ template <class F> struct Attender : Pages<F> {
         const PartialSoftmax all(memory, work.queries, padded);
         for (int q = 0; q < work.queries; q++) {
             float* context = all.contexts + q * padded;
-            const float inverse = 1 / all.sums[q];
+            float sum = all.sums[q];
+            if (const float* sinks = op.scores.sinks) {
+                const float sink = sinks[work.head + q % work.group];
+                sum += exp2(splat(sink * LOG2_E - all.maxima[q] * scale))[0];
+            }
+            const float inverse = 1 / sum;
             for (int i = 0; i < padded; i += W) store(context + i, load(context + i) * inverse);
+            if (!op.residual.data) continue;
+            const float* gate = row_of(op.residual, tile.first + q / work.group) +
+                                (work.head + q % work.group) * size;
+            for (int i = 0; i < size; i += W)
+                store(context + i, times_sigmoid(load(context + i), load(gate + i)));
         }
         for (int member = 0; member < work.group; member++) {
             const RowWriter write(op.out, (work.head + member) * size, size);

@@ -169,6 +169,11 @@ INLINE void epilogue(const Op& op, float* x, const float* sums, int64_t gap, int
         case SQUARED_RELU:
             return apply(1, [](auto y) LAMBDA { return y(0) < 0.f ? vf{} : y(0) * y(0); });
         case SWIGLU: return apply(2, [](auto y) LAMBDA { return silu(y(0)) * y(1); });
+        case RELU: return apply(1, [](auto y) LAMBDA { return y(0) < 0.f ? vf{} : y(0); });
+        case GEGLU_TANH: return apply(2, [](auto y) LAMBDA { return gelu_tanh(y(0)) * y(1); });
+        case GEGLU_ERF: return apply(2, [](auto y) LAMBDA { return gelu_erf(y(0)) * y(1); });
+        case CLAMPED_SWIGLU:
+            return apply(2, [](auto y) LAMBDA { return clamped_swiglu(y(0), y(1)); });
         default: return apply(1, [](auto y) LAMBDA { return y(0); });
     }
 }

@@ -31,7 +31,25 @@ template <bool ROUGH = false> INLINE vf exp2(vf x) {
 
 INLINE vf exp(vf x) { return exp2(x * LOG2_E); }
 
-INLINE vf silu(vf x) { return x / (1.f + exp2(x * -LOG2_E)); }
+INLINE vf times_sigmoid(vf x, vf of) { return x / (1.f + exp2(of * -LOG2_E)); }
+
+INLINE vf silu(vf x) { return times_sigmoid(x, x); }
+
+// These keep a NaN.
+INLINE vf at_most(vf x, float limit) { return x > limit ? splat(limit) : x; }
+INLINE vf clamp(vf x, float limit) { return x < -limit ? splat(-limit) : at_most(x, limit); }
+
+// Near zero the exponential form cancels, so the Taylor series takes over.
+INLINE vf tanh(vf x) {
+    const vf series = x * polynomial(x * x, 62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1.f);
+    return magnitude(x) < 0.25f ? series : 1.f - 2.f / (1.f + exp2(x * (2 * LOG2_E)));
+}
+
+INLINE vf clamped_swiglu(vf gate, vf up) {
+    constexpr float LIMIT = 7;
+    gate = at_most(gate, LIMIT);
+    return times_sigmoid(gate, gate * 1.702f) * (clamp(up, LIMIT) + 1.f);
+}
 
 // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)).
 INLINE vf gelu_tanh(vf x) {

@@ -37,11 +37,13 @@ void add_norm(Pool* pool, const Op& op, int rows) {
         const float* residual = op.residual.data ? row_of(op.residual, row) : nullptr;
         float* total = op.total.data ? row_of(op.total, row) : x;
         const int64_t next = row + 1 < rows ? op.in.stride / 4 : 0;
+        const float factor = op.factor;
         if (op.out.data) out.prepare(row);
         for (int i = 0, end = width; i < end; i += W) {
             __builtin_prefetch(update + next + i), __builtin_prefetch(total + next + i, 1);
             vf sum = load(update + i);
             if (bias) sum += load(bias + i);
+            if (factor) sum *= factor;
             if (residual) sum += load(residual + i);
             store(x + i, sum), store(total + i, sum);
         }

@@ -217,10 +217,10 @@ class ParallelAttention:
             qkv = ops.norm_across_heads(qkv, self.heads_norm, self.group)
         if self.clip:
             qkv = ops.clamp(qkv, self.clip)
-        context = ops.attention(batch, qkv, self.core, outputs_only)
+        gate = None
         if self.gate:
-            x = ops.take_outputs(batch, x) if outputs_only else x
-            context = ops.sigmoid_gate(context, ops.linear(x, *self.gate, None))
+            gate = ops.linear(ops.take_outputs(batch, x) if outputs_only else x, *self.gate, None)
+        context = ops.attention(batch, qkv, self.core, outputs_only, gate)
         return _row_parallel(context, self.dense, ops, self.group)
 
 

@@ -237,11 +237,13 @@ class Backend(Protocol):
     def clamp(self, x: Rows, limit: float) -> Rows:
         """To [-limit, limit]."""
 
-    def sigmoid_gate(self, x: Rows, gate: Rows) -> Rows:
-        """x * sigmoid(gate)."""
+    def attention(
+        self, batch: Batch, qkv: Rows, spec: Attention, outputs_only: bool, gate: Rows | None = None
+    ) -> Rows:
+        """RoPE and the KV write for every row, then scale_mask_softmax attention.
 
-    def attention(self, batch: Batch, qkv: Rows, spec: Attention, outputs_only: bool) -> Rows:
-        """RoPE and the KV write for every row, then scale_mask_softmax attention."""
+        The result is multiplied by sigmoid(`gate`), which has the result's rows.
+        """
 
     def take_outputs(self, batch: Batch, x: Rows) -> Rows:
         """The rows whose logits are wanted."""

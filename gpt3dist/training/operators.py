@@ -110,7 +110,14 @@ class DifferentiableOps(TorchBackend):
         total = fused.bias_dropout_add(x, self.replicated(bias), None)
         return fused.normalize(total, norm if self.rows is None else self._copy(norm))
 
-    def attention(self, batch: Batch, qkv: Tensor, spec: Attention, outputs_only: bool) -> Tensor:
+    def attention(
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        spec: Attention,
+        outputs_only: bool,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         """`batch` is a DenseBatch."""
         options = self.options
         spec = replace(
@@ -127,7 +134,8 @@ class DifferentiableOps(TorchBackend):
         if probability := options.attention_dropout:
             keep = self._random.separate(options.heads, (len(q), *scores.shape[2:]), probability)
             weights = fused.dropout(weights, keep.transpose(0, 1), probability)
-        return (weights.to(dtype) @ v.to(dtype)).transpose(1, 2).flatten(2).flatten(0, 1)
+        context = (weights.to(dtype) @ v.to(dtype)).transpose(1, 2).flatten(2).flatten(0, 1)
+        return fused.gated(context, gate)
 
     def _sum_squares(self, squares: Tensor, group: Group) -> Tensor:
         """Each rank applies the sum to its own heads, so its gradients are summed too."""

@@ -41,6 +41,17 @@ def test_it_matches_the_twin_and_ignores_chunking_and_threads(mode, windows):
             assert torch.equal(found, whole), (isa, threads)
 
 
+@pytest.mark.parametrize("rounded", [False, True])
+def test_capped_scores_alibi_and_sinks_span_the_splits(rounded):
+    traits = {"alibi": True, "alibi_scale": 0.02, "attention_softcap": 2.0, "attention_sinks": True}
+    config = dataclasses.replace(model(1500, 0), alibi_bfloat16=rounded, **traits)
+    expected = run(program(config, TorchBackend(), rows=LENGTH), 2100)
+    whole = run(native(config, "fp32", threads=1, rows=LENGTH), 2100)
+    assert error(whole[1024:], expected[1024:]) < MODES["fp32"][2]
+    pieces = run(native(config, "fp32", threads=3, rows=LENGTH), 1023, 1025, 2098, 2099, 2100)
+    assert torch.equal(pieces, whole)
+
+
 @pytest.mark.parametrize("windows", [(), (700, 30)])
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_forks_that_end_in_different_stretches_equal_lone_sequences(windows, threads):

@@ -10,6 +10,7 @@ import torch
 from native.small_models import (
     CONFIGS,
     MODES,
+    TRAITS,
     error,
     logits,
     native,
@@ -39,23 +40,8 @@ def run(program, *cuts, draft=False):
     return torch.cat([logits(program, plan) for plan in plans])
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("mode", MODES)
-def test_matches_the_twin_and_ignores_chunking_and_threads(name, mode):
-    dtype, quantize, allowed = MODES[mode]
-    expected = run(program(CONFIGS[name], TorchBackend(dtype, quantize)), 300)
-    for isa in instruction_sets():
-        whole = run(native(CONFIGS[name], mode, isa), 300)
-        assert error(whole, expected) < allowed, isa
-        cuts = (1, 2, 5, 9, 14, 16, 17, 23, 30, 47, 160, 161, 298, 299, 300)
-        assert torch.equal(run(native(CONFIGS[name], mode, isa, threads=3), *cuts), whole), isa
-
-
-@pytest.mark.parametrize("name", ["gpt", "odd", "llama", "wide"])
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("tp", [2, 5])
-def test_every_degree_gives_the_same_bits(name, mode, tp):
-    config, results = CONFIGS[name], {}
+def on_degree(config, mode, tp):
+    results = {}
     fd = memory_file()
     groups = [SharedGroup(os.dup(fd), rank, tp, False) for rank in range(tp)]
     os.close(fd)
@@ -75,7 +61,44 @@ def test_every_degree_gives_the_same_bits(name, mode, tp):
         thread.start()
     for thread in threads:
         thread.join()
-    assert torch.equal(results[0], run(native(config, mode), 44))
+    return results[0]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("mode", MODES)
+def test_matches_the_twin_and_ignores_chunking_and_threads(name, mode):
+    dtype, quantize, allowed = MODES[mode]
+    expected = run(program(CONFIGS[name], TorchBackend(dtype, quantize)), 300)
+    for isa in instruction_sets():
+        whole = run(native(CONFIGS[name], mode, isa), 300)
+        assert error(whole, expected) < allowed, isa
+        cuts = (1, 2, 5, 9, 14, 16, 17, 23, 30, 47, 160, 161, 298, 299, 300)
+        assert torch.equal(run(native(CONFIGS[name], mode, isa, threads=3), *cuts), whole), isa
+
+
+@pytest.mark.parametrize("name", ["gpt", "odd", "llama", "wide"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("tp", [2, 5])
+def test_every_degree_gives_the_same_bits(name, mode, tp):
+    assert torch.equal(on_degree(CONFIGS[name], mode, tp), run(native(CONFIGS[name], mode), 44))
+
+
+@pytest.mark.parametrize("name", TRAITS)
+@pytest.mark.parametrize("mode", ["fp32", "bf16", "int8"])
+def test_each_trait_matches_the_twin_with_the_same_bits_at_any_degree(name, mode):
+    config, (dtype, quantize, allowed) = TRAITS[name], MODES[mode]
+    expected = run(program(config, TorchBackend(dtype, quantize)), 44)
+    for isa in instruction_sets():
+        assert error(run(native(config, mode, isa), 1, 18, 44), expected) < allowed, isa
+    model = native(config, mode)
+    whole = run(model, 44)
+    for tp in (3, 5):
+        assert torch.equal(on_degree(config, mode, tp), whole), tp
+    rows = np.arange(44)
+    some = logits(model, Plan.build(TOKENS[rows], rows, 0 * rows, [7, 43], PAGES))
+    assert torch.equal(some, whole[[7, 43]])
+    model.build_draft()
+    assert 0.01 < error(run(model, 1, 44, draft=True), whole) < 0.4
 
 
 @pytest.mark.parametrize("isa", instruction_sets())

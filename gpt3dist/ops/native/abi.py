@@ -16,7 +16,8 @@ Format = IntEnum("Format", "F32 F16 BF16 I8 I4 F64", start=0)
 NormKind = IntEnum("NormKind", "NONE LAYER RMS", start=0)
 OpKind = IntEnum(
     "OpKind",
-    "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS REFINE SYNC EXPERTS",
+    "WORDS POSITIONS LINEAR REDUCE ADD_NORM ATTENTION TAKE_OUTPUTS REFINE SYNC EXPERTS "
+    "CLAMP SOFTCAP HEAD_SQUARES NORM_ACROSS_HEADS",
     start=0,
 )
 FORMATS = {
@@ -78,21 +79,36 @@ class Peers(Structure):
     )
 
 
+class ScoreAdjustments(Structure):
+    _fields_ = fields(
+        (c_void_p, "slopes sinks"), (c_float, "softcap alibi_scale"), (c_int32, "alibi_bf16")
+    )
+
+
+class HeadsNorm(Structure):
+    _fields_ = fields((c_int32, "first count total first_kv copied_kv"))
+
+
+class _Details(Union):
+    _fields_ = fields((Peers, "peers"), (ScoreAdjustments, "scores"), (HeadsNorm, "heads"))
+
+
 class _Layer(Union):
     _fields_ = fields((Attention, "attention"), (c_void_p, "experts"))
 
 
 class Op(Structure):
-    _anonymous_ = ("layer",)
+    _anonymous_ = ("layer", "details")
     _fields_ = fields(
         (c_int32, "kind activation first_id"),
+        (c_float, "factor"),
         (Buffer, "input residual out out_f32 total"),
         (Matrix, "matrix"),
         (StoredMatrix, "table"),
         (c_void_p, "bias"),
         (Norm, "norm"),
         (_Layer, "layer"),
-        (Peers, "peers"),
+        (_Details, "details"),
     )
 
 

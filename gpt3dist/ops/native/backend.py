@@ -119,26 +119,37 @@ class NativeBackend:
         norm: Norm | None,
         scale: float = 1.0,
     ) -> tuple[Rows, Rows]:
-        _refuse(scale != 1, "multipliers")
-        return self._add_norm(update, bias, residual, _norm(norm))
+        return self._add_norm(update, bias, residual, _norm(norm), scale)
 
     def normalize(self, x: Rows, bias: np.ndarray | None, norm: Norm) -> Rows:
         return self.add_norm(x, bias, None, norm)[0]
 
     def norm_across_heads(self, qkv: Rows, spec: HeadsNorm, group: Group) -> Rows:
-        _refuse(True, "norm across heads")
-        return qkv
+        attention = abi.Attention(
+            query_norm=_norm(spec.query),
+            key_norm=_norm(spec.key),
+            head_size=spec.head_size,
+            kv_heads=len(spec.kv_heads),
+        )
+        queries = spec.heads.start, len(spec.heads), spec.total_heads
+        heads = abi.HeadsNorm(*queries, spec.kv_heads.start, spec.copied_kv_heads)
+        squares = Rows(spec.total_heads + spec.total_kv_heads, False)
+        op = Op(OpKind.HEAD_SQUARES, attention=attention, heads=heads)
+        self._recording.tape.add(op, {"input": qkv.floats()}, out=squares)
+        op = Op(OpKind.NORM_ACROSS_HEADS, attention=attention, heads=heads)
+        return self._elementwise(op, qkv, self.reduce(squares, group))
 
     def clamp(self, x: Rows, limit: float) -> Rows:
-        _refuse(True, "clip_qkv")
-        return x
+        return self._elementwise(Op(OpKind.CLAMP, factor=limit), x)
 
-    def sigmoid_gate(self, x: Rows, gate: Rows) -> Rows:
-        _refuse(True, "output gate")
-        return x
-
-    def attention(self, batch: KVMemory, qkv: Rows, spec: Attention, outputs_only: bool) -> Rows:
-        _refuse(spec.adjusts_scores, "ALiBi, sinks or capped scores")
+    def attention(
+        self,
+        batch: KVMemory,
+        qkv: Rows,
+        spec: Attention,
+        outputs_only: bool,
+        gate: Rows | None = None,
+    ) -> Rows:
         first_head = np.searchsorted(spec.kv_of_head, range(spec.kv_heads + 1)).astype(np.int32)
         self._recording.tape.keep.append(first_head)
         attention = abi.Attention(
@@ -157,8 +168,13 @@ class NativeBackend:
             table, attention.interleaved = spec.rotation
             attention.rotation, attention.pairs = address(table), table.shape[-1]
         out = Rows(len(spec.kv_of_head) * spec.head_size, outputs_only)
-        op = Op(OpKind.ATTENTION, attention=attention)
-        self._recording.tape.add(op, {"input": qkv.floats()}, out=out)
+        scores = abi.ScoreAdjustments(sinks=address(spec.sinks), softcap=spec.softcap)
+        if spec.alibi:
+            slopes, scores.alibi_scale, scores.alibi_bf16 = spec.alibi
+            scores.slopes = address(slopes)
+        op = Op(OpKind.ATTENTION, attention=attention, scores=scores)
+        reads = {"input": qkv.floats(), "residual": gate.floats() if gate else None}
+        self._recording.tape.add(op, reads, out=out)
         return out
 
     def take_outputs(self, batch: KVMemory, x: Rows) -> Rows:
@@ -169,17 +185,21 @@ class NativeBackend:
     def logits(
         self, x: Rows, table: Packed, group: Group, sizes: Sequence[int], head: Head = PLAIN_HEAD
     ) -> Rows:
-        _refuse(head.bias is not None or head[1:] != (1, 0), "head bias, multiplier or cap")
+        if head.scale != 1:
+            x = self.add_norm(x, None, None, None, head.scale)[0]
         real = table.as_head or table
         if self._recording.observes(x, real):
             return x
         weights = self._recording.weights(real)
-        calibrated, bias = self._calibrated(x, weights)
+        calibrated, bias = self._calibrated(x, weights, head.bias)
         part = self._matmul(calibrated, weights, bias, None)
         if weights is not real:  # a draft's best logits are recomputed with the real head
-            calibrated, bias = self._calibrated(x, real)
+            calibrated, bias = self._calibrated(x, real, head.bias)
             op = Op(OpKind.REFINE, matrix=real.matrix, bias=address(bias))
             self._recording.tape.add(op, {"input": calibrated.floats()}, out=part)
+        if head.softcap:
+            op = Op(OpKind.SOFTCAP, factor=head.softcap)
+            self._recording.tape.add(op, {"input": part.floats()}, out=part)
         self._recording.collectives.all_gather(self._recording.tape, part, group, sizes)
         return part
 
@@ -210,12 +230,24 @@ class NativeBackend:
 
         return NativeProgram(self.pool, self._packer, record, limits, kv_memory.pages)
 
-    def _calibrated(self, x: Rows, head: Packed) -> tuple[Rows, np.ndarray | None]:
+    def _calibrated(
+        self, x: Rows, head: Packed, bias: np.ndarray | None
+    ) -> tuple[Rows, np.ndarray | None]:
         """A head's input and bias."""
         if head.calibration is None:
-            return x, None
+            return x, bias
         shift, gain, mean_logits = head.calibration
+        if bias is not None:
+            outputs = head.matrix.outputs
+            mean_logits = padded_vector(mean_logits[:outputs] + bias[:outputs])
+            self._recording.tape.keep.append(mean_logits)
         return self._add_norm(x, shift, None, abi.Norm(address(gain)))[0], mean_logits
+
+    def _elementwise(self, op: Op, x: Rows, other: Rows | None = None) -> Rows:
+        out = Rows(x.width, x.outputs_only)
+        reads = {"input": x.floats(), "residual": other.floats() if other else None}
+        self._recording.tape.add(op, reads, out=out)
+        return out
 
     def _lookup(self, op: Op, table: Packed | np.ndarray) -> Rows:
         if isinstance(table, Packed):
@@ -237,25 +269,24 @@ class NativeBackend:
     ) -> Rows:
         matrix, kind = weights.matrix, self._input_format(weights.matrix)
         code = ACTIVATIONS[activation].native_code if activation else 0
-        _refuse(code > 4, str(activation))
         op = Op(OpKind.LINEAR, code, matrix=matrix, bias=address(bias))
         out = Rows(matrix.outputs, x.outputs_only, exact=bool(matrix.exact))
         self._recording.tape.add(op, {"input": x.encode(kind, matrix)}, out=out)
         return out
 
     def _add_norm(
-        self, update: Rows, bias: np.ndarray | None, residual: Rows | None, norm: abi.Norm
+        self,
+        update: Rows,
+        bias: np.ndarray | None,
+        residual: Rows | None,
+        norm: abi.Norm,
+        scale: float = 1.0,
     ) -> tuple[Rows, Rows]:
         out, total = (Rows(update.width, update.outputs_only) for _ in range(2))
         reads = {"input": update.floats(), "residual": residual.floats() if residual else None}
-        op = Op(OpKind.ADD_NORM, bias=address(bias), norm=norm)
+        op = Op(OpKind.ADD_NORM, factor=0 if scale == 1 else scale, bias=address(bias), norm=norm)
         self._recording.tape.add(op, reads, out=out, total=total)
         return out, total
-
-
-def _refuse(wanted: bool, trait: str) -> None:
-    if wanted:
-        raise ValueError(f"the native back end has no {trait}: use backend='torch'")
 
 
 def _norm(norm: Norm | None) -> abi.Norm:

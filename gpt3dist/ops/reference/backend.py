@@ -127,14 +127,16 @@ class TorchBackend:
     def clamp(self, x: Tensor, limit: float) -> Tensor:
         return x.clamp(-limit, limit)
 
-    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        return x * gate.sigmoid()
-
     def attention(
-        self, batch: PagedBatch, qkv: Tensor, spec: Attention, outputs_only: bool
+        self,
+        batch: PagedBatch,
+        qkv: Tensor,
+        spec: Attention,
+        outputs_only: bool,
+        gate: Tensor | None = None,
     ) -> Tensor:
         context = batch.attend(*split_heads(qkv, batch.rope_rows, spec), spec).flatten(1)
-        return self.take_outputs(batch, context) if outputs_only else context
+        return fused.gated(self.take_outputs(batch, context) if outputs_only else context, gate)
 
     def take_outputs(self, batch: PagedBatch, x: Tensor) -> Tensor:
         return x[batch.outputs]

@@ -68,6 +68,10 @@ def bias_dropout_add(
     return x if residual is None else x + residual
 
 
+def gated(x: Tensor, gate: Tensor | None) -> Tensor:
+    return x if gate is None else x * gate.sigmoid()
+
+
 def softcap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap) if cap else x
 

@@ -113,12 +113,19 @@ class TritonBackend(TorchBackend):
         total = torch.empty_like(x, dtype=torch.float32)
         return add_norm(AddNorm(x, bias, None, total, norm), torch.float32, self.gpu)
 
-    def attention(self, batch: Batch, qkv: Tensor, spec: Attention, outputs_only: bool) -> Tensor:
+    def attention(
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        spec: Attention,
+        outputs_only: bool,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         _refuse(spec=spec)
         context = qkv  # which has no columns on a rank with no heads
         if spec.kv_of_head:
             context = attend(batch, qkv, spec, self.activations, self.gpu)
-        return self.take_outputs(batch, context) if outputs_only else context
+        return fused.gated(self.take_outputs(batch, context) if outputs_only else context, gate)
 
     def take_outputs(self, batch: Batch, x: AddNorm | Tensor) -> Tensor:
         x = self._rows(x)

@@ -17,12 +17,13 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from gpt3dist.model.layout import Shard
+from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.runtime.host import fill_standard_descriptors, memory_file, spawn
 from gpt3dist.runtime.placement import make_backend
 from gpt3dist.runtime.settings import Settings
@@ -67,14 +68,26 @@ def triton_failure(settings: Settings, placed: Iterable[tuple[Shard, str]]) -> s
 
 
 def _few_layers(shard: Shard) -> Shard:
-    """The shard at its real widths, with two layers, or one for each kind of window."""
-    config = shard.config
-    windows = sorted({min(window, _WINDOW) for window in config.sliding_windows})
-    windows *= 2 if len(windows) == 1 else 1
+    """The shard at its real widths, with one layer of each kind, and at least two."""
+    config, experts = shard.config, shard.config.experts
+    windows = config.sliding_windows or (0,) * config.num_layers
+    dense = experts.dense_layers if experts else ()
+    kinds = sorted(
+        {
+            (min(window, _WINDOW), layer in config.layers_without_rope, layer in dense)
+            for layer, window in enumerate(windows)
+        }
+    )
+    windows, without_rope, is_dense = zip(*kinds * (2 if len(kinds) == 1 else 1), strict=True)
+    layers = range(len(windows))
+    if experts:
+        experts = dataclasses.replace(experts, dense_layers=tuple(compress(layers, is_dense)))
     config = dataclasses.replace(
         config,
-        num_layers=len(windows) or 2,
-        sliding_windows=tuple(windows),
+        num_layers=len(layers),
+        sliding_windows=windows,
+        layers_without_rope=tuple(compress(layers, without_rope)),
+        experts=experts,
         max_positions=max(config.max_positions, 2 * LONGEST_PROMPT),
         attention_scale=None,  # random weights under a large scale would magnify rounding
     )
@@ -83,7 +96,8 @@ def _few_layers(shard: Shard) -> Shard:
 
 def _cache_file(settings: Settings, shard: Shard, device: str) -> Path:
     """Named by a hash of everything that the verdict depends on."""
-    widths = [len(shard.span(axis)) for axis in ("ffn", "vocabulary")]
+    axes = {axis for spec in canonical_tensors(shard.config).values() for axis in spec.axes}
+    widths = [len(shard.span(axis)) for axis in sorted(axes)]
     facts = (
         _gpu_and_driver(device) if device != "cpu" else "interpreter",
         (sys.version, torch.__version__, importlib.import_module("triton").__version__),

@@ -219,13 +219,15 @@ def _noise(count: int, device: torch.device) -> Tensor:
 def _random_tensors(shard: Shard, ops: TorchBackend) -> dict[str, Tensor]:
     """Each is a view of a short run of noise, with rows that start a few values apart.
 
-    Every matmul keeps its input's size, so an error anywhere shows in the logits.
+    Every matmul keeps its input's size, so an error anywhere shows in the logits. Routers are
+    zero, since rounding could otherwise send a row to different experts on the two back ends.
     """
     tensors, specs, row_step, starts = {}, canonical_tensors(shard.config), 7, 1 << 19
     longest = max(max(spec.shape) for spec in specs.values())
     noise = _noise(starts + (row_step + 1) * longest, ops.device)
     for name, (_, shape) in specs.items():
         scale = shape[-1] ** -0.5 if len(shape) > 1 else 0.1
+        scale *= not name.endswith("router.weight")
         values = (noise * scale + float(name.endswith("norm.weight"))).to(ops.dtype)
         strides = (row_step, 1)[-len(shape) :]
         tensors[name] = values.as_strided(shape, strides, zlib.crc32(name.encode()) % starts)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpt3dist.checkpoint import open_checkpoint
+from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.selection import TorchLogits
@@ -45,10 +46,14 @@ def plans():
         ("qwen3-1.7b", BF16, None),
         ("gpt3-2.7b", F16, None),
         ("gpt3-125m", F32, None),
+        ("gpt3-125m with experts", F32, None),  # in 16 bits, rounding would change some choices
     ],
 )
 def test_logits_agree_with_the_torch_back_end_in_fp32(preset, dtype, quantize):
-    config = open_checkpoint(f"random:{preset}").config
+    config = open_checkpoint(f"random:{preset.split()[0]}").config
+    if "experts" in preset:
+        experts = ExpertsConfig(count=32, top_k=4, ffn_hidden_size=512)
+        config = dataclasses.replace(config, experts=experts)
     shard = Shard(dataclasses.replace(config, num_layers=2, vocab_size=5001, max_positions=1024))
     program, _ = build(TritonBackend(dtype, quantize, DEVICE), shard, pages=256)
     twin, _ = build(TorchBackend(F32, quantize, DEVICE), shard, pages=256)

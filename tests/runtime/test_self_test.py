@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpt3dist import Generator
+from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.layout import Shard
 from gpt3dist.runtime import placement, self_test
 from gpt3dist.runtime.settings import Settings
@@ -52,6 +53,12 @@ def test_each_planted_fault_is_found():
     for fault, (reason, repeatable) in json.loads(output).items():
         assert expected[fault] in str(reason), fault
         assert repeatable == (fault != "out of memory")
+
+
+def test_a_model_with_layers_of_several_kinds_passes():
+    experts = ExpertsConfig(count=3, top_k=2, ffn_hidden_size=32, dense_layers=(5,))
+    config = dataclasses.replace(CONFIG, num_layers=8, experts=experts, attention_sinks=True)
+    assert failure(config=config) is None
 
 
 def test_sound_kernels_pass_once_for_all_ranks_of_a_shape(monkeypatch):

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpt3dist.checkpoint import open_checkpoint
+from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.model.transformer import Transformer
 from gpt3dist.ops.interface import PlanLimits, SingleRank
@@ -24,6 +25,7 @@ from gpt3dist.ops.triton.placeholders import fill_in
 from .plans import make_plan
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # a program's; sm_86 and sm_89 have the least
+CHOSEN_SPILL = 8  # bytes that ptxas spills to stay at 72 registers, although it could have more
 ONE_ROW = make_plan([(40, 1, [1, 2, 3])])
 BATCH = make_plan([(3, 1, [page]) for page in range(16)])
 BEAMS_AND_A_PROMPT = make_plan(
@@ -78,11 +80,14 @@ def tiles_in_flight(kernel):
     )
 
 
-def program(preset, dtype, quantize=None, layers=1):
+def program(preset, dtype, quantize=None, layers=1, **settings):
     config = open_checkpoint(f"random:{preset}").config
-    shard = Shard(dataclasses.replace(config, num_layers=layers, max_positions=256))
+    shard = Shard(dataclasses.replace(config, num_layers=layers, max_positions=256, **settings))
     shapes = {name: spec.shape for name, spec in canonical_tensors(shard.config).items()}
-    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    tensors = {
+        name: torch.empty(shape, device="meta" if shape[1:] else "cpu")
+        for name, shape in shapes.items()
+    }
     ops = TritonBackend(dtype, quantize, "meta")
     model = Transformer.load(shard, tensors, ops, SingleRank())
     return ops.compile(model.step, ops.kv_memory(shard.kv_shape, 32), PlanLimits(256, 32, 256))
@@ -121,9 +126,20 @@ def test_other_precisions(compiled, preset, dtype, quantize):
     for plan in (ONE_ROW, BEAMS_AND_A_PROMPT):
         each.run(plan)
     assert {"matvec", "matmul", "decode_attention", "prefill_attention"} <= set(names(compiled))
-    # ptxas spills two words of fp32 attention by choice, to stay at 72 registers.
-    assert max(map(spilled_bytes, set(compiled))) <= (0 if quantize else 8)
+    assert max(map(spilled_bytes, set(compiled))) <= (0 if quantize else CHOSEN_SPILL)
     assert any(".s8.s8" in kernel.asm["ptx"] for kernel in compiled) == bool(quantize)
+
+
+def test_experts_and_adjusted_scores(compiled):
+    routing = {"count": 32, "top_k": 8, "scoring": "sigmoid", "groups": 4, "top_groups": 2}
+    experts = ExpertsConfig(**routing, ffn_hidden_size=768, choice_bias=True)
+    traits = {"attention_sinks": True, "attention_softcap": 50.0, "residual_multiplier": 0.2}
+    traits |= {"rope": None, "alibi": True, "activation": "clamped_swiglu", "mlp_bias": True}
+    each = program("llama-1b", torch.bfloat16, experts=experts, **traits)
+    for plan in (ONE_ROW, BEAMS_AND_A_PROMPT):
+        each.run(plan)
+    assert names(compiled)["route"] == 2
+    assert max(map(spilled_bytes, set(compiled))) <= CHOSEN_SPILL
 
 
 def test_selection(compiled):

@@ -4,7 +4,6 @@ A decoded row's keys may be cut into KV splits: those of the prefix that it shar
 neighbours, and those of its own pages. The last program to finish merges them.
 """
 
-import math
 from bisect import bisect_left
 from functools import cache
 from typing import NamedTuple
@@ -59,7 +58,7 @@ def attend(
     heads, kv_heads, size = len(spec.kv_of_head), spec.kv_heads, spec.head_size
     first_heads, group = _head_groups(spec.kv_of_head, qkv.device)
     block_size, block_group = max(16, triton.next_power_of_2(size)), triton.next_power_of_2(group)
-    scale = spec.scale * math.log2(math.e)
+    scoring = _score_arguments(spec)
     queries = qkv if batch.independent else write_kv(batch, qkv, spec, gpu)
     out = qkv.new_empty(len(qkv), heads * size, dtype=dtype)
 
@@ -76,7 +75,7 @@ def attend(
         grid = len(tiles) // FIELDS * blocks * kv_heads, 1 if weights is None else splits
         prefill_attention_kernel[grid](
             *(queries, memory, step.positions, step.pages, first_heads, tiles, target, weights),
-            *(0 if weights is None else weights.shape[1], scale, spec.window, heads, kv_heads),
+            *(0 if weights is None else weights.shape[1], *scoring, spec.window, heads, kv_heads),
             *(group, size, blocks, tiling.lanes, tiling.keys, block_size),
             num_stages=tiling.stages,
             num_warps=tiling.warps,
@@ -96,7 +95,7 @@ def attend(
         block_slots = max(2, min(8, _MERGE_BLOCK // (block_group * block_size)))
         decode_attention_kernel[rows * kv_heads, splits](
             *(queries, memory, step.row_pages, step.pages, first_heads, step.decode, out, parts),
-            *(weights, gpu.counters, shared_splits, tiling.least_keys, scale),
+            *(weights, gpu.counters, shared_splits, tiling.least_keys, *scoring),
             *(*head_arguments(batch, spec), batch.independent, spec.window, heads, kv_heads, size),
             *(block_group, block_slots, tiling.keys, block_size),
             num_stages=tiling.stages,
@@ -104,6 +103,11 @@ def attend(
             launch_pdl=gpu.overlap,
         )
     return out
+
+
+def _score_arguments(spec: Attention) -> tuple[object, ...]:
+    slopes, alibi_scale, bfloat16 = spec.alibi or (None, 0.0, False)
+    return float(spec.scale), slopes, spec.sinks, float(spec.softcap), float(alibi_scale), bfloat16
 
 
 @cache  # never freed, because captured graphs keep the address

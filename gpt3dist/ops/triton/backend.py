@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpt3dist.ops.experts import Experts
 from gpt3dist.ops.interface import (
     PLAIN_HEAD,
     Activation,
@@ -21,6 +22,7 @@ from gpt3dist.ops.reference import TorchBackend, fused
 from gpt3dist.ops.reference.int8 import Int8Matrix
 from gpt3dist.ops.triton.attention import attend
 from gpt3dist.ops.triton.embedding import gather
+from gpt3dist.ops.triton.experts import experts
 from gpt3dist.ops.triton.gpu import describe
 from gpt3dist.ops.triton.language import INTERPRETED
 from gpt3dist.ops.triton.matmul import linear
@@ -61,9 +63,12 @@ class TritonBackend(TorchBackend):
         # The widest output, its activation and the residuals beside them: about three such tensors.
         scratch = 3 * GRAPH_ROWS * outputs * self.activations.itemsize
         self.scratch_bytes = max(self.scratch_bytes, scratch)
-        if isinstance(matrix, Int8Matrix):  # the kernels read one group's scales at a time
-            matrix.scales = matrix.scales.T.contiguous().T
-        return matrix
+        return _scales_by_group(matrix)
+
+    def expert_matrix(
+        self, parts: Sequence[Weight], count: int, *, gated: bool, chunk: int
+    ) -> Tensor | Int8Matrix:
+        return _scales_by_group(super().matrix(parts, gated=gated, chunk=chunk))
 
     def table(self, weight: Weight, *, head: bool) -> Tensor:
         table = super().table(weight, head=head)
@@ -84,7 +89,6 @@ class TritonBackend(TorchBackend):
         bias: Tensor | None,
         activation: Activation | None,
     ) -> Tensor:
-        _refuse(activation)
         return linear(x, matrix, bias, activation, self.activations, self.gpu)
 
     def partial_linear(self, x: Tensor, matrix: Tensor | Int8Matrix) -> Tensor:
@@ -103,10 +107,9 @@ class TritonBackend(TorchBackend):
         norm: Norm | None,
         scale: float = 1.0,
     ) -> tuple[AddNorm | Tensor, Tensor]:
-        if scale != 1:
-            update, bias = fused.bias_dropout_add(update, bias, None, scale=scale), None
         total = torch.empty_like(update, dtype=torch.float32)
-        x = AddNorm(update, bias, None if residual is None else self._rows(residual), total, norm)
+        residual = None if residual is None else self._rows(residual)
+        x = AddNorm(update, bias, residual, total, norm, scale)
         return x if len(update) == 1 and norm else self._rows(x), total
 
     def normalize(self, x: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
@@ -121,11 +124,15 @@ class TritonBackend(TorchBackend):
         outputs_only: bool,
         gate: Tensor | None = None,
     ) -> Tensor:
-        _refuse(spec=spec)
         context = qkv  # which has no columns on a rank with no heads
         if spec.kv_of_head:
             context = attend(batch, qkv, spec, self.activations, self.gpu)
         return fused.gated(self.take_outputs(batch, context) if outputs_only else context, gate)
+
+    def experts(self, x: AddNorm | Tensor, layer: Experts) -> Tensor:
+        terms = GRAPH_ROWS * layer.routing.top_k * layer.router.shape[1] * 4  # before their sum
+        self.scratch_bytes = max(self.scratch_bytes, 2 * terms)
+        return experts(self._rows(x).to(self.activations), layer, self.gpu)
 
     def take_outputs(self, batch: Batch, x: AddNorm | Tensor) -> Tensor:
         x = self._rows(x)
@@ -175,13 +182,11 @@ class TritonBackend(TorchBackend):
         return x if isinstance(x, Tensor) else add_norm(x, self.activations, self.gpu)
 
 
-def _refuse(activation: Activation | None = None, spec: Attention | None = None) -> None:
-    if activation in ("relu", "geglu_tanh", "geglu", "clamped_swiglu"):
-        raise ValueError(f"the triton back end has no {activation}: use backend='torch'")
-    if spec and spec.adjusts_scores:
-        raise ValueError(
-            "the triton back end has no ALiBi, sinks or capped scores: use backend='torch'"
-        )
+def _scales_by_group(matrix: Tensor | Int8Matrix) -> Tensor | Int8Matrix:
+    """The kernels read one group's int8 scales for many outputs at a time."""
+    if isinstance(matrix, Int8Matrix):
+        matrix.scales = matrix.scales.T.contiguous().T
+    return matrix
 
 
 def _check_device(device: torch.device) -> None:

@@ -11,7 +11,9 @@ from gpt3dist.ops.triton.flash import (
     ROW,
     START,
     TABLE,
+    add_sink,
     attend_keys,
+    finish_scores,
     store_softmax,
 )
 from gpt3dist.ops.triton.kv import PAGE, key_offset, norm_rotate, store_kv
@@ -69,7 +71,12 @@ def decode_attention_kernel(
     counters: tl.tensor,  # [tiles, KV_HEADS]
     shared_slots: tl.tensor,  # the first slots hold a shared prefix's splits, already written
     least_keys: tl.tensor,  # of a KV split
-    scale: tl.tensor,
+    scale: tl.tensor,  # this and the next five are `_score_arguments`
+    slopes: tl.tensor,
+    sinks: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    ALIBI_SCALE: tl.constexpr,
+    ALIBI_BFLOAT16: tl.constexpr,
     rope_rows: tl.tensor,  # this and the next eleven are `head_arguments`
     angles: tl.tensor,
     PAIRS: tl.constexpr,
@@ -111,6 +118,8 @@ def decode_attention_kernel(
     first_head, end_head = tl.load(first_heads + kv_head), tl.load(first_heads + kv_head + 1)
     head = first_head + tl.arange(0, LANES)
     live, channel = head < end_head, tl.arange(0, BLOCK_SIZE)[None, :]
+    if slopes is not None:
+        slopes = tl.load(slopes + head, live, 0.0)[:, None]
     if WRITES_KV:
         slot = key_offset(tl.load(row_pages + row), kv_head, position, KV_HEADS, SIZE)
         if PAIRS > 0:
@@ -141,16 +150,24 @@ def decode_attention_kernel(
             *(key_gain, key_shift, key_epsilon, KEY_RMS, SIZE, PAIRS, INTERLEAVED),
         ).to(q.dtype)
         v = store_kv(source, memory + slot, k, split == 0, channel, KV_HEADS, SIZE).to(q.dtype)
-        peak = tl.where(split == 0, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, peak)
+        own = finish_scores(
+            *(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1, keep_dims=True), position),
+            *(position, slopes, scale, SOFTCAP, ALIBI_SCALE, ALIBI_BFLOAT16),
+        )
+        peak = tl.where(split == 0, tl.max(own, 1), peak)
         total += (split == 0).to(tl.float32)
         context += v.to(tl.float32)
     else:
         source = qkv + (row * HEADS + head[:, None]) * SIZE + channel
         q = tl.load(source, live[:, None] & (channel < SIZE), 0.0)
     peak, total, context = attend_keys(
-        *(q, peak, total, context, memory, table, kv_head, start, end, None),
-        *(scale, 0, False, KV_HEADS, SIZE, BLOCK_KEYS),
+        *(q, peak, total, context, memory, table, kv_head, start, end),
+        *(position, slopes, scale, SOFTCAP, ALIBI_SCALE, ALIBI_BFLOAT16),
+        *(False, 0, False, KV_HEADS, SIZE, BLOCK_KEYS),
     )
+    if sinks is not None:
+        sink = tl.where(split == 0, tl.load(sinks + head, live, 0.0), -float("inf"))
+        peak, total, context = add_sink(peak, total, context, sink)
 
     if True if parts is None else (splits == 1) & ~shares_prefix:
         store_softmax(out, None, row * HEADS + head, live, peak, total, context, SIZE)

@@ -1,9 +1,12 @@
 """The online softmax over paged keys and values that both attention kernels share."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from gpt3dist.ops.triton import tiles
+from gpt3dist.ops.triton.activation import soft_cap
 from gpt3dist.ops.triton.kv import PAGE, key_offset
 from gpt3dist.ops.triton.language import dot, runtime_range
 
@@ -12,6 +15,48 @@ ROW, COUNT, TABLE, START, END, PART, FIELDS = map(
     (tiles.ROW, tiles.COUNT, tiles.TABLE, tiles.START, tiles.END, tiles.PART, tiles.FIELDS),
 )
 FLOOR = tl.constexpr(-1e30)  # the maximum before any key; -inf would give NaN in peak - peak
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _round_to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """To nearest, ties to even. The interpreter's own cast would truncate."""
+    bits = x.to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def finish_scores(
+    dots: tl.tensor,  # [lanes, keys]
+    key: tl.tensor,  # [1, keys] positions
+    position: tl.tensor,  # [lanes, 1], or one for all lanes
+    slope: tl.tensor,  # [lanes, 1]; None without ALiBi
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    ALIBI_SCALE: tl.constexpr,
+    ALIBI_BFLOAT16: tl.constexpr,
+) -> tl.tensor:
+    """Scaled, soft-capped and biased scores, in units of log(2)."""
+    scores = dots * (scale * LOG2_E)
+    if SOFTCAP > 0:
+        scores = soft_cap(scores, SOFTCAP * LOG2_E)
+    if slope is not None:
+        if ALIBI_BFLOAT16:
+            bias = _round_to_bfloat16(slope * _round_to_bfloat16(key.to(tl.float32)))
+        else:
+            bias = slope * (key - position).to(tl.float32)
+        scores += bias * (ALIBI_SCALE * LOG2_E)
+    return scores
+
+
+@triton.jit
+def add_sink(
+    peak: tl.tensor, total: tl.tensor, context: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A partial softmax with one more logit for each lane, which has no value."""
+    higher = tl.maximum(peak, sink * LOG2_E)
+    fade = tl.exp2(peak - higher)
+    return higher, total * fade + tl.exp2(sink * LOG2_E - higher), context * fade[:, None]
 
 
 @triton.jit
@@ -25,8 +70,13 @@ def attend_keys(
     kv_head: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    position: tl.tensor,  # [lanes], for the causal mask; None if every lane sees every key
-    scale: tl.tensor,  # includes log2(e)
+    position: tl.tensor,  # this and the next five are as in `finish_scores`
+    slope: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    ALIBI_SCALE: tl.constexpr,
+    ALIBI_BFLOAT16: tl.constexpr,
+    MASKED: tl.constexpr,  # some lanes may not see some keys
     WINDOW: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,  # end - start is a multiple of BLOCK_KEYS
     KV_HEADS: tl.constexpr,
@@ -46,12 +96,15 @@ def attend_keys(
         v = tl.load(source + KV_HEADS * PAGE * SIZE, wanted, 0.0)
         scores = dot(q, tl.trans(k), tl.full((q.shape[0], BLOCK_KEYS), 0.0, tl.float32))
         seen = written[None, :]
-        if position is not None:
-            distance = position[:, None] - key[None, :]
+        if MASKED:
+            distance = position - key[None, :]
             seen = seen & (distance >= 0)
             if WINDOW:
                 seen = seen & (distance < WINDOW)
-        scores = tl.where(seen, scores * scale, -float("inf"))
+        scores = finish_scores(
+            scores, key[None, :], position, slope, scale, SOFTCAP, ALIBI_SCALE, ALIBI_BFLOAT16
+        )
+        scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - higher)
         p = tl.exp2(scores - higher[:, None])

@@ -31,17 +31,52 @@ class MatmulTiling(NamedTuple):
     prefetched: int = 4  # cache lines of each weight row that L2 is asked for before the input
 
 
+class Assignment(NamedTuple):
+    """Which rows each expert multiplies. Row r's choice j has the slot r * top_k + j."""
+
+    counts: Tensor  # int32 [experts]
+    slots: Tensor  # int32 [experts, rows]: each expert's first `count`, in any order
+    weights: Tensor  # fp32 [rows, top_k]
+
+
+@triton.jit
+def _expert_tile(
+    counts: tl.tensor,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert (EXPERTS if it has no work), its slots, and which of them exist."""
+    each = tl.arange(0, BLOCK_EXPERTS)
+    count = tl.load(counts + each, each < EXPERTS, 0)
+    ends = tl.cumsum(tl.cdiv(count, BLOCK_ROWS))
+    before = (ends <= tl.program_id(0)) & (each < EXPERTS)
+    expert = tl.sum(before.to(tl.int32))
+    at = (tl.program_id(0) - tl.max(tl.where(before, ends, 0))) * BLOCK_ROWS
+    at += tl.arange(0, BLOCK_ROWS)
+    live = at < tl.sum(tl.where(each == expert, count, 0))
+    return expert, tl.load(slots + expert * rows + at, live, 0), live
+
+
 @triton.jit(do_not_specialize=["rows"])
 def matmul_kernel(
     x: tl.tensor,  # [rows, DEPTH]
     x_scales: tl.tensor,  # [rows, STEPS], for int8
-    weight: tl.tensor,  # [OUTPUTS, DEPTH]
-    scales: tl.tensor,  # [STEPS, OUTPUTS], for int8
+    weight: tl.tensor,  # [EXPERTS * OUTPUTS, DEPTH]
+    scales: tl.tensor,  # [STEPS, EXPERTS * OUTPUTS], for int8
     bias: tl.tensor,
     out: tl.tensor,  # [rows, WIDTH]
     partials: tl.tensor,  # fp32 [tiles, SPLITS, BLOCK_COLUMNS, BLOCK_ROWS]
     counters: tl.tensor,  # [tiles]
     rows: tl.tensor,
+    counts: tl.tensor,  # this and the next five are for experts: see `Assignment`
+    slots: tl.tensor,
+    factors: tl.tensor,  # [rows * top_k] routing weights, by which the results are multiplied
+    EXPERTS: tl.constexpr,
+    SLOTS_PER_INPUT: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -60,15 +95,13 @@ def matmul_kernel(
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
     SHARE: tl.constexpr = (STEPS + SPLITS - 1) // SPLITS
     EVEN: tl.constexpr = STEP == BLOCK_STEP and SHARE * SPLITS * STEP == DEPTH
-    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     index = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[:, None]
     output = index // 2 if GATED else index  # gate and up rows alternate
-    live, held = row[None, :] < rows, output < WIDTH
+    held = output < WIDTH
     weight_row = output + index % 2 * WIDTH if GATED else output
     first = tl.program_id(2) * SHARE
     lane = tl.arange(0, BLOCK_STEP)
     weight += weight_row.to(tl.int64) * DEPTH
-    x += row[None, :].to(tl.int64) * DEPTH + lane[:, None]
     if PREFETCHED:
         LINE: tl.constexpr = CACHE_LINE * 8 // weight.dtype.element_ty.primitive_bitwidth
         line = first * STEP + tl.arange(0, PREFETCHED)[None, :] * LINE
@@ -76,6 +109,21 @@ def matmul_kernel(
     weight += lane[None, :]
 
     wait_for_inputs()
+    if counts is None:
+        row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        row_live = row < rows
+    else:
+        expert, row, row_live = _expert_tile(
+            counts, slots, rows, EXPERTS, BLOCK_EXPERTS, BLOCK_ROWS
+        )
+        if expert == EXPERTS:
+            return
+        weight += expert.to(tl.int64) * (OUTPUTS * DEPTH)
+        weight_row += expert * OUTPUTS
+        if bias is not None:
+            bias += expert * OUTPUTS
+    x_row, live = (row // SLOTS_PER_INPUT).to(tl.int64)[None, :], row_live[None, :]
+    x += x_row * DEPTH + lane[:, None]
     total = tl.full((BLOCK_COLUMNS, BLOCK_ROWS), 0.0, tl.float32)
     for done in tl.range(SHARE, num_stages=STAGES):  # asked for here, scales are pipelined too
         step = first + done
@@ -85,8 +133,10 @@ def matmul_kernel(
         if scales is None:
             total = dot(w, tile, total)
         else:
-            scale = tl.load(scales + step * OUTPUTS + weight_row, held & (step < STEPS), 0.0)
-            x_scale = tl.load(x_scales + row[None, :] * STEPS + step, live & (step < STEPS), 0.0)
+            scale = tl.load(
+                scales + step * (EXPERTS * OUTPUTS) + weight_row, held & (step < STEPS), 0.0
+            )
+            x_scale = tl.load(x_scales + x_row * STEPS + step, live & (step < STEPS), 0.0)
             total += tl.dot(w, tile, out_dtype=tl.int32).to(tl.float32) * scale * x_scale
 
     if SPLITS > 1:  # the last program adds the partial sums, always in the same order
@@ -104,9 +154,11 @@ def matmul_kernel(
     else:
         gate, up = total.T, total.T
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    result = epilogue(gate, up, bias, column, WIDTH, ACTIVATION)
+    result = epilogue(gate, up, bias, column, WIDTH, ACTIVATION, GATED)
+    if factors is not None:
+        result *= tl.load(factors + row, row_live, 0.0)[:, None]
     target = out + row[:, None].to(tl.int64) * WIDTH + column
-    tl.store(target, result, (row[:, None] < rows) & (column < WIDTH))
+    tl.store(target, result, row_live[:, None] & (column < WIDTH))
 
 
 def linear(
@@ -183,21 +235,38 @@ def kernel_matmul(
     activation: Activation | None,
     out: Tensor,
     gpu: Gpu,
+    experts: Assignment | None = None,
+    weighted: bool = False,
 ) -> None:
+    """With `experts`, `matrix` stacks theirs and `out` has a row for each slot. `x` has one for
+    each slot or for each token. `weighted` results are multiplied by their routing weights."""
     weight, scales, x_scales, group_size = matrix, None, None, 0
     if isinstance(matrix, Int8Matrix):
         weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.group_size
         x, x_scales = quantize(x, group_size, gpu)
     assert isinstance(weight, Tensor)
     (rows, width), (outputs, depth) = out.shape, weight.shape
-    tiling = matmul_tiling(rows, outputs, depth, weight.element_size(), group_size, gpu)
-    grid = triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.columns), tiling.splits
+    count = len(experts.counts) if experts else 1
+    outputs, typical = (
+        outputs // count,
+        min(rows, triton.cdiv(2 * rows, count)),
+    )  # routing is uneven
+    tiling = matmul_tiling(typical, outputs, depth, weight.element_size(), group_size, gpu)
+    row_tiles = triton.cdiv(rows, tiling.rows)
+    routed: tuple[object, ...] = None, None, None, 1, 1, 1
+    if experts:  # each chosen expert may end in a partly filled tile
+        tiling = tiling._replace(splits=1, prefetched=0)
+        row_tiles = min(rows, rows // tiling.rows + count)
+        factors = experts.weights if weighted else None
+        routed = *experts[:2], factors, count, rows // len(x), triton.next_power_of_2(count)
+        rows = len(experts.weights)
+    grid = row_tiles, triton.cdiv(outputs, tiling.columns), tiling.splits
     partials = None
     if tiling.splits > 1:
         partials = out.new_empty(*grid, tiling.columns, tiling.rows, dtype=torch.float32)
     block_step = max(32, triton.next_power_of_2(tiling.depth))  # the least depth of an int8 dot
     matmul_kernel[grid](
-        *(x, x_scales, weight, scales, bias, out, partials, gpu.counters, rows),
+        *(x, x_scales, weight, scales, bias, out, partials, gpu.counters, rows, *routed),
         *(activation, outputs, width, depth, tiling.depth, tiling.rows, tiling.columns),
         *(block_step, tiling.stages, tiling.splits, tiling.prefetched * gpu.overlap),
         num_warps=tiling.warps,

@@ -40,7 +40,7 @@ def _weight_rows(
 
 @triton.jit(do_not_specialize=["prefetched"])
 def matvec_kernel(
-    update: tl.tensor,  # this and the next seven are `norm_arguments`
+    update: tl.tensor,  # this and the next eight are `norm_arguments`
     update_bias: tl.tensor,
     residual: tl.tensor,
     total: tl.tensor,
@@ -48,6 +48,7 @@ def matvec_kernel(
     shift: tl.tensor,
     epsilon: tl.tensor,
     RMS: tl.constexpr,
+    SCALE: tl.constexpr,
     weight: tl.tensor,  # [OUTPUTS, STRIDE]
     scales: tl.tensor,  # [STRIDE / GROUP_SIZE, OUTPUTS], for int8
     bias: tl.tensor,
@@ -77,7 +78,7 @@ def matvec_kernel(
         prefetch(weight + later.to(tl.int64) * STRIDE + line, exists & (line < STRIDE))
 
     x = add_and_normalize(
-        *(update, update_bias, residual, total, gain, shift, epsilon, RMS, DEPTH),
+        *(update, update_bias, residual, total, gain, shift, epsilon, RMS, SCALE, DEPTH),
         *(0, lane, True, first == 0),
     )
     if scales is not None:
@@ -101,7 +102,9 @@ def matvec_kernel(
         else:
             gate, up = result, result
         column = tile * COLUMNS + tl.arange(0, COLUMNS)
-        tl.store(out + column, epilogue(gate, up, bias, column, WIDTH, ACTIVATION), column < WIDTH)
+        tl.store(
+            out + column, epilogue(gate, up, bias, column, WIDTH, ACTIVATION, GATED), column < WIDTH
+        )
 
 
 def suits_matvec(matrix: Tensor | Int8Matrix) -> bool:

@@ -16,13 +16,14 @@ NO_NORM = None, None, 0.0, False  # the fields of a Norm
 
 
 class AddNorm(NamedTuple):
-    """norm(update + bias + residual), not yet computed. Whoever computes it also fills `total`."""
+    """norm((update + bias) * scale + residual), not yet computed. Whoever does fills `total`."""
 
     update: Tensor  # [rows, width]
     bias: Tensor | None
     residual: Tensor | None
     total: Tensor  # fp32, the sum before the norm
     norm: Norm | None
+    scale: float = 1.0
 
 
 @triton.jit
@@ -45,6 +46,7 @@ def add_and_normalize(
     shift: tl.tensor,
     epsilon: tl.tensor,
     RMS: tl.constexpr,
+    SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     row: tl.tensor,  # [rows, 1]
     column: tl.tensor,  # [1, columns], the whole width
@@ -62,6 +64,8 @@ def add_and_normalize(
     x = tl.load(update + at, live, 0.0).to(tl.float32)
     if bias is not None:
         x += biases
+    if SCALE != 1:
+        x *= SCALE
     if residual is not None:
         x += tl.load(residual + at, live, 0.0).to(tl.float32)
     result = x
@@ -83,6 +87,7 @@ def add_norm_kernel(
     shift: tl.tensor,
     epsilon: tl.tensor,
     RMS: tl.constexpr,
+    SCALE: tl.constexpr,
     normed: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
@@ -92,7 +97,7 @@ def add_norm_kernel(
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.arange(0, BLOCK_WIDTH)[None, :]
     x = add_and_normalize(
-        *(update, bias, residual, total, gain, shift, epsilon, RMS, WIDTH),
+        *(update, bias, residual, total, gain, shift, epsilon, RMS, SCALE, WIDTH),
         *(row, column, row < rows, True),
     )
     if gain is not None:
@@ -100,11 +105,11 @@ def add_norm_kernel(
 
 
 def norm_arguments(x: AddNorm | Tensor) -> tuple[object, ...]:
-    """The first eight arguments of `add_and_normalize`. A plain tensor passes through it."""
+    """The first nine arguments of `add_and_normalize`. A plain tensor passes through it."""
     if isinstance(x, Tensor):
-        return x, None, None, None, *NO_NORM
+        return x, None, None, None, *NO_NORM, 1.0
     gain, shift, epsilon, rms = x.norm or NO_NORM
-    return x.update, x.bias, x.residual, x.total, gain, shift, float(epsilon), rms
+    return x.update, x.bias, x.residual, x.total, gain, shift, float(epsilon), rms, float(x.scale)
 
 
 def add_norm(x: AddNorm, dtype: torch.dtype, gpu: Gpu) -> Tensor:

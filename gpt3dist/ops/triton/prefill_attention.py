@@ -12,6 +12,7 @@ from gpt3dist.ops.triton.flash import (
     ROW,
     START,
     TABLE,
+    add_sink,
     attend_keys,
     store_softmax,
 )
@@ -29,7 +30,12 @@ def prefill_attention_kernel(
     out: tl.tensor,  # like `queries`, or [decoded rows, HEADS, slots, SIZE] with `weights`
     weights: tl.tensor,  # [decoded rows, HEADS, slots]; KV split i goes to slot i
     slots: tl.tensor,
-    scale: tl.tensor,
+    scale: tl.tensor,  # this and the next five are `_score_arguments`
+    slopes: tl.tensor,
+    sinks: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    ALIBI_SCALE: tl.constexpr,
+    ALIBI_BFLOAT16: tl.constexpr,
     WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -61,6 +67,8 @@ def prefill_attention_kernel(
     start += split * share
     end = tl.minimum(end, start + share)
     table = pages + tl.load(tile + TABLE)
+    if slopes is not None:
+        slopes = tl.load(slopes + head, live, 0.0)[:, None]
 
     wait_for_inputs()
     if first_lane >= count * GROUP:
@@ -74,14 +82,18 @@ def prefill_attention_kernel(
     if not WINDOW:  # the blocks before the causal diagonal need no mask
         unmasked = tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // BLOCK_KEYS * BLOCK_KEYS
         peak, total, context = attend_keys(
-            *(q, peak, total, context, memory, table, kv_head, start, start + unmasked, None),
-            *(scale, 0, True, KV_HEADS, SIZE, BLOCK_KEYS),
+            *(q, peak, total, context, memory, table, kv_head, start, start + unmasked),
+            *(position[:, None], slopes, scale, SOFTCAP, ALIBI_SCALE, ALIBI_BFLOAT16),
+            *(False, 0, True, KV_HEADS, SIZE, BLOCK_KEYS),
         )
         start += unmasked
     peak, total, context = attend_keys(
-        *(q, peak, total, context, memory, table, kv_head, start, end, position),
-        *(scale, WINDOW, False, KV_HEADS, SIZE, BLOCK_KEYS),
+        *(q, peak, total, context, memory, table, kv_head, start, end),
+        *(position[:, None], slopes, scale, SOFTCAP, ALIBI_SCALE, ALIBI_BFLOAT16),
+        *(True, WINDOW, False, KV_HEADS, SIZE, BLOCK_KEYS),
     )
     if weights is not None:
         at = ((tl.load(tile + PART) + member).to(tl.int64) * HEADS + head) * slots + split
+    elif sinks is not None:  # a decoded row's sink comes with its own keys
+        peak, total, context = add_sink(peak, total, context, tl.load(sinks + head, live, 0.0))
     store_softmax(out, weights, at, live, peak, total, context, SIZE)

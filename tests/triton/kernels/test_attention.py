@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from gpt3dist.ops.interface import Attention, KVShape, PlanLimits, Rotation
+from gpt3dist.ops.interface import Alibi, Attention, KVShape, PlanLimits, Rotation
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.transfer import upload
 from gpt3dist.ops.triton import TritonBackend
@@ -38,7 +38,10 @@ def compare(spec, dtype, plan, multiprocessors, spread=1.0):
     memory[:, :PAGES] = expected_memory
     width = (len(spec.kv_of_head) + 2 * spec.kv_heads) * spec.head_size
     qkv = (torch.randn(plan.rows, width) * spread).to(dtype)
-    fields = {name: moved(getattr(spec, name)) for name in ("rotation", "query_norm", "key_norm")}
+    fields = {
+        name: moved(getattr(spec, name))
+        for name in ("rotation", "query_norm", "key_norm", "alibi", "sinks")
+    }
     step, bucket = lay_out(plan)
     batch = DeviceBatch(upload(step, memory.device), bucket, memory)
     copy_pages(memory, batch.step.copies)
@@ -87,6 +90,22 @@ def test_normed_heads(rms):
 def test_a_long_context_is_split(window):
     spec = Attention(1, 16, (0, 0), 0.5, window=window, rotation=rotation(8, False))
     compare(spec, F32, make_plan([(150, 1, list(range(12, 2, -1)))]), multiprocessors=7)
+
+
+@pytest.mark.parametrize(
+    "plan", [MIXED, make_plan([(300, 1, list(range(19))), (0, 1, [20])])], ids=["mixed", "decode"]
+)
+@pytest.mark.parametrize(
+    "traits",
+    [
+        {"softcap": 1.5, "sinks": torch.tensor([2.0, -1.0, 5.0]), "window": 200},
+        {"alibi": Alibi(torch.tensor([0.3, 0.01, 0.001]))},
+        {"alibi": Alibi(torch.tensor([0.3, 0.01, 0.001]).bfloat16().float(), 0.25, bfloat16=True)},
+    ],
+    ids=["softcap-sinks", "alibi", "alibi-bf16"],
+)
+def test_adjusted_scores(plan, traits):
+    compare(Attention(1, 16, (0, 0, 1), 0.3, **traits), F32, plan, multiprocessors=4)
 
 
 def test_a_row_that_fills_a_page_is_read_by_another_row():

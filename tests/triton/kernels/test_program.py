@@ -1,10 +1,12 @@
 """Whole models. On the CPU a bucket's second batch stands in for its graph."""
 
 import dataclasses
+from typing import get_args
 
 import pytest
 import torch
 
+from gpt3dist.model.config import Residual
 from gpt3dist.model.layout import Shard
 from gpt3dist.ops.interface import SingleRank
 from gpt3dist.ops.reference import TorchBackend
@@ -45,8 +47,17 @@ def test_buckets_are_replayed_on_new_plans(config, dtype):
     assert memory[:, PAGES, :, :, 0].isfinite().all()  # the padding row went here
 
 
-def test_the_norm_as_the_residual():
-    shard = Shard(dataclasses.replace(GPT, post_layernorm_residual=True))
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"post_layernorm_residual": True},
+        {"residual_multiplier": 0.3, "embedding_multiplier": 4.0, "logit_softcap": 2.0},
+        *({"residual": residual} for residual in get_args(Residual)[1:]),
+    ],
+    ids=str,
+)
+def test_residual_layouts_whose_norms_run_inside_a_matmul(settings):
+    shard = Shard(dataclasses.replace(GPT, **settings))
     program, twin = (
         build(ops, shard)[0] for ops in (TritonBackend(F32, None, DEVICE), TorchBackend())
     )

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from gpt3dist.ops.interface import SingleRank
+from gpt3dist.ops.interface import ACTIVATIONS, SingleRank
 from gpt3dist.ops.reference import TorchBackend
 from gpt3dist.ops.reference.int8 import quantize_groups
 from gpt3dist.ops.triton import TritonBackend
@@ -41,7 +41,7 @@ def test_add_norm(dtype, rows, width, kind, adds):
 def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
     ours, twin = TritonBackend(dtype, quantization, DEVICE), TorchBackend(F32, quantization)
     ours.gpu = dataclasses.replace(ours.gpu, multiprocessors=max(4, ours.gpu.multiprocessors))
-    layout = {"gated": activation == "swiglu", "chunk": chunk}
+    layout = {"gated": bool(activation) and ACTIVATIONS[activation].gated, "chunk": chunk}
     # torch's division may differ in the last place between devices, and with it an int8 weight.
     matrix = TorchBackend(F32, quantization, DEVICE).matrix(weights, **layout).cpu()
     return (
@@ -60,11 +60,15 @@ def linear_pair(dtype, quantization, x, weights, bias, activation, chunk=0):
         (BF16, "swiglu", False),
         (BF16, None, True),
         (F16, "squared_relu", False),
+        (F32, "relu", True),
+        (F32, "geglu", False),
+        (F32, "geglu_tanh", True),
+        (F32, "clamped_swiglu", True),
     ],
 )
 def test_linear(dtype, activation, biased, rows):
     depth, width = (70 if dtype == F32 else 300), (261 if rows == MANY else 77)
-    weights = [Weight("float", (torch.randn(width, depth) * 0.2).to(dtype)) for _ in range(2)]
+    weights = [Weight("float", (torch.randn(width, depth) * 0.5).to(dtype)) for _ in range(2)]
     x, bias = torch.randn(rows, depth).to(dtype), torch.randn(2 * width) if biased else None
     actual, expected = linear_pair(dtype, None, x, weights, bias, activation)
     assert actual.dtype == dtype

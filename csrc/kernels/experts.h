@@ -106,7 +106,8 @@ void route_rows(Pool* pool, const Op& op, ExpertsWork& work, int rows) {
         if (!layer.shared.up) return;
         __builtin_memcpy(x, row_of(op.in, row), 4 * width), shared(row, x);
         const bool gated = layer.shared_gate.outputs;
-        work.assignments[1][row] = {row, gated ? sigmoid(load(row_of(work.gate_logits, row)))[0] : 1};
+        work.assignments[1][row] = {row,
+                                    gated ? sigmoid(load(row_of(work.gate_logits, row)))[0] : 1};
     });
 }
 
@@ -123,8 +124,7 @@ template <class F> void experts_up(Pool* pool, const Op& op, const ExpertsWork& 
     if (!work.block_count) return;
     const int widest = max(expert_strip(layer.routed), expert_strip(layer.shared)),
               pieces = ceil_div(TASKS_A_THREAD * pool_threads(pool), work.block_count);
-    const int64_t gap = work.tallest * NR,
-                  floats = MR * widest + gap + 2 * widest / NR * gap,
+    const int64_t gap = work.tallest * NR, floats = MR * widest + gap + 2 * widest / NR * gap,
                   in_bytes = work.tallest * max(layer.routed.in.stride, layer.shared.in.stride);
     parallel(pool, work.block_count * pieces, 4 * floats + in_bytes, [&](int task, char* scratch) {
         const ExpertBlock& block = work.blocks[task / pieces];
@@ -182,24 +182,42 @@ INLINE void add_expert_sums(double* totals, const double* sums, const float* bia
     }
 }
 
+// The part of a block that serves the step's rows [first, end).
+INLINE ExpertBlock within_rows(ExpertBlock block, int first, int end) {
+    for (; block.count && block.assignments->row < first; block.count--)
+        block.assignments++, block.hidden += block.bank->hidden.stride;
+    while (block.count && block.assignments[block.count - 1].row >= end) block.count--;
+    return block;
+}
+
 // The second matmul. A task takes some panels of output columns through every block, so tasks are
 // equal under any routing, and no two threads add to the same totals.
 template <class F> void experts_down(Pool* pool, const Op& op, const ExpertsWork& work, int rows) {
-    constexpr int64_t TOTALS_BYTES = 512 << 10;  // with a block, they stay in the second-level cache
+    constexpr int64_t TOTALS_BYTES = 512 << 10;  // they stay in the second-level cache
+    constexpr int FEWEST_ROWS = 64;
     const int width = op.in.width, panel_count = ceil_div(width, NR), threads = pool_threads(pool);
-    const int64_t panel_totals = int64_t(rows) * NR,
+    // Many rows are divided too, if there are too few panels to go round.
+    const int bands = max(1, min<int>(ceil_div(2 * threads, panel_count), rows / FEWEST_ROWS));
+    const int64_t panel_totals = ceil_div(rows, bands) * NR,
                   fitting = max<int64_t>(1, TOTALS_BYTES / (8 * panel_totals));
-    const int tasks = min<int>(panel_count, round_up(ceil_div(panel_count, fitting), 2 * threads));
-    const int64_t most_totals = ceil_div(panel_count, tasks) * panel_totals;
-    parallel(pool, tasks, 8 * most_totals + 12 * work.tallest * NR, [&](int task, char* scratch) {
-        const int begin = panel_count * task / tasks, end = panel_count * (task + 1) / tasks;
+    const int strips = min<int>(panel_count, round_up(ceil_div(panel_count, fitting), 2 * threads));
+    const int64_t most_totals = ceil_div(panel_count, strips) * panel_totals;
+    const size_t scratch_bytes = 8 * most_totals + (8 + 4) * work.tallest * NR;
+    parallel(pool, strips * bands, scratch_bytes, [&](int task, char* scratch) {
+        const int strip = task / bands, band = task % bands;
+        const int begin = panel_count * strip / strips, end = panel_count * (strip + 1) / strips,
+                  first_row = rows * band / bands, end_row = rows * (band + 1) / bands;
         double *totals = reinterpret_cast<double*>(scratch), *sums = totals + most_totals;
         char* paused = reinterpret_cast<char*>(sums + work.tallest * NR);
+        const auto totals_of = [&](int panel, int row) LAMBDA {
+            return totals + (panel - begin) * panel_totals + (row - first_row) * NR;
+        };
         __builtin_memset(totals, 0, 8 * (end - begin) * panel_totals);
         Op down{};
         for (int index = 0; index < work.block_count; index++) {
-            const ExpertBlock &block = work.blocks[index],
+            const ExpertBlock block = within_rows(work.blocks[index], first_row, end_row),
                               &later = work.blocks[min(index + 1, work.block_count - 1)];
+            if (!block.count) continue;
             const ExpertBank& bank = *block.bank;
             down.matrix = bank.down[block.expert];
             down.in = bank.hidden, down.in.data = block.hidden;
@@ -209,11 +227,10 @@ template <class F> void experts_down(Pool* pool, const Op& op, const ExpertsWork
                 const int first = panel * NR, columns = min(NR, width - first);
                 const float* bias =
                     bank.down_bias ? bank.down_bias + block.expert * width + first : nullptr;
-                double* own = totals + (panel - begin) * panel_totals;
                 const auto done = [&](int from, int count) LAMBDA {
                     for (int i = from; i < from + count; i++)
-                        add_expert_sums(own + block.assignments[i].row * NR, sums + i * NR, bias,
-                                        columns, block.assignments[i].weight);
+                        add_expert_sums(totals_of(panel, block.assignments[i].row), sums + i * NR,
+                                        bias, columns, block.assignments[i].weight);
                 };
                 multiply_panel<F, true>(
                     down, panels, panel, 0, block.count, reinterpret_cast<char*>(sums), paused,
@@ -222,9 +239,9 @@ template <class F> void experts_down(Pool* pool, const Op& op, const ExpertsWork
             }
         }
         for (int panel = begin; panel < end; panel++)
-            for (int row = 0; row < rows; row++, totals += NR)
+            for (int row = first_row; row < end_row; row++)
                 write_exact(op.out, row, panel * NR, min(NR, width - panel * NR),
-                            reinterpret_cast<float*>(totals));
+                            reinterpret_cast<float*>(totals_of(panel, row)));
     });
 }
 

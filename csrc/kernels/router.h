@@ -52,7 +52,8 @@ void route(const Experts& layer, const float* logits, float* scratch, int32_t* i
     const bool grouped = layer.top_groups < layer.groups;
     const float* ranked = grouped || layer.choice_bias ? scores : logits;
     for (int i = 0; i < count; i += W)
-        store(keys + i, load(ranked + i) + (layer.choice_bias ? load(layer.choice_bias + i) : vf{}));
+        store(keys + i,
+              load(ranked + i) + (layer.choice_bias ? load(layer.choice_bias + i) : vf{}));
     bound_keys(keys, count);
     if (grouped) limit_to_groups(layer, keys, keys + padded);
     float sum = 0;

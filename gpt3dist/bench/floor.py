@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gpt3dist.bench.workloads import Workload
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import Shard
+from gpt3dist.model.work import StepWeights
 
 # Bytes of a weight, and of a key or value. The scales of int8 weights add about 1%.
 _BYTES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 2), "int8": (1.01, 2)}
@@ -25,16 +26,15 @@ def floor_seconds(
 
     Matmuls take the larger of bytes / bandwidth and operations / peak; the head sees only the
     last token of a prompt. Attention reads each cached token once, however many sequences share it.
+    A step reads each chosen expert once, and its rows are taken to choose at random.
     """
     weight_bytes, kv_bytes = _BYTES[precision]
-    head = config.vocab_size * config.hidden_size
-    whole = Shard(config)
-    layers = sum(whole.elements(module) for module in whole.modules.values() if module.linear)
-    token_bytes = 2 * math.prod(whole.kv_shape) * kv_bytes
+    weights = StepWeights(config)
+    token_bytes = 2 * math.prod(Shard(config).kv_shape) * kv_bytes
 
     def step(rows: int, outputs: int, cached: int) -> float:
-        reading = (layers + head) * weight_bytes / limits.bandwidth
-        multiplying = 2 * (rows * layers + outputs * head) / limits.peak
+        reading = weights.read_with_head(rows) * weight_bytes / limits.bandwidth
+        multiplying = 2 * (rows * weights.read(1) + outputs * weights.head) / limits.peak
         return max(reading, multiplying) + cached * token_bytes / limits.bandwidth
 
     prompts, prompt_tokens = len(workload.lengths), sum(workload.lengths)

@@ -13,6 +13,7 @@ from native.small_models import LLAMA, MODES, NO_BIAS, config, logits, native, p
 from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.layout import Shard
 from gpt3dist.model.transformer import Transformer
+from gpt3dist.model.work import StepWeights
 from gpt3dist.ops.interface import KVShape, PlanLimits, SingleRank
 from gpt3dist.ops.native.backend import NativeBackend
 from gpt3dist.ops.native.library import ThreadPool, instruction_sets
@@ -142,6 +143,13 @@ def test_some_experts_may_be_stored_as_int8(stored):
             tensors[key] = Weight("int8", (values / scales).round().to(torch.int8), scales)
     found = block(config, tensors, NativeBackend(quantize="int8"))
     assert row_errors(found, expected).max() < MODES["int8"][2]
+
+
+def test_a_step_reads_each_chosen_expert_once():
+    weights, expert = StepWeights(CONFIGS["softmax"]), 2 * 3 * 136 * 790  # in both layers
+    attention_and_routers = 2 * 136 * (4 * 16 + 2 * 16 + 5)
+    for rows, chosen in [(1, 2), (2, 3.2), (1000, 5)]:
+        assert weights.read(rows) == pytest.approx(attention_and_routers + chosen * expert)
 
 
 def test_the_torch_module_refuses_experts():

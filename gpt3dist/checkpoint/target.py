@@ -14,7 +14,7 @@ from gpt3dist.checkpoint.record import Checkpoint
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import canonical_tensors
-from gpt3dist.model.rope import RopeConfig, rope_table
+from gpt3dist.model.rope import RopeConfig, rope_entries
 from gpt3dist.ops.weight import Weight
 
 _NOT_ARITHMETIC = {
@@ -82,7 +82,7 @@ def conformed(checkpoint: Checkpoint, config: GPT3Config, format_name: str) -> C
 
 def _same_rotation(ours: RopeConfig, theirs: RopeConfig, positions: int) -> bool:
     probes = range(positions - 1, -1, -max(positions // 8, 1))
-    same_table = np.array_equal(rope_table(ours, probes), rope_table(theirs, probes))
+    same_table = np.array_equal(rope_entries(ours, probes), rope_entries(theirs, probes))
     return same_table and ours.interleaved == theirs.interleaved
 
 

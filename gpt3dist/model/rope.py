@@ -7,7 +7,7 @@ order of operations. A last bit of a frequency is worth 0.0005 radians at positi
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from gpt3dist.errors import CheckpointError
 from gpt3dist.model.powf import Floats, powf
 from gpt3dist.ops.interface import Backend, Rotation
 from gpt3dist.ops.plan import Plan
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 RopeKind = Literal["default", "linear", "ntk", "dynamic", "yarn", "longrope", "llama3"]
 
@@ -102,7 +105,7 @@ class RopeTable:
         """Fill the entries of the first `length` positions. Unused positions cost nothing."""
         while self._filled < min(length, self._max_positions):
             block = range(self._filled, min(self._filled + _BLOCK, self._max_positions))
-            entries = self._convert(rope_table(self._rope, block))
+            entries = self._convert(rope_entries(self._rope, block))
             self.rotation.table[block.start : block.stop] = entries
             self._filled = block.stop
 
@@ -114,11 +117,18 @@ class RopeTable:
         lengths = plan.rope_lengths
         for length in set(lengths.tolist()) - {0}:
             rows = lengths == length
-            entries = rope_table(self._rope, plan.positions[rows].tolist(), length)
+            entries = rope_entries(self._rope, plan.positions[rows].tolist(), length)
             self.rotation.table[plan.rope_rows[rows].tolist()] = self._convert(entries)
 
 
-def rope_table(rope: RopeConfig, positions: Sequence[int], length: int | None = None) -> Floats:
+def rope_table(rope: RopeConfig, positions: Sequence[int], length: int | None = None) -> "Tensor":
+    """`rope_entries` as a torch tensor."""
+    import torch
+
+    return torch.from_numpy(rope_entries(rope, positions, length))
+
+
+def rope_entries(rope: RopeConfig, positions: Sequence[int], length: int | None = None) -> Floats:
     """[positions, 2, pairs] in fp32: cosines, then sines, within a sequence of `length` tokens.
 
     Without `length`, each position is the last of its sequence, as in decoding.

@@ -159,7 +159,7 @@ class GPT3Module(nn.Module):
                 "the whole sequences"
             )
         positions, rows = batch.positions.cpu().unique(return_inverse=True)
-        entries = torch.from_numpy(rope_table(rope, positions.tolist(), length))[rows]
+        entries = rope_table(rope, positions.tolist(), length)[rows]
         return replace(batch, rope_entries=entries.to(batch.positions.device))
 
     def _run(self, batch: DenseBatch, keep_states: bool) -> tuple[Tensor, tuple[Tensor, ...]]:

@@ -50,7 +50,7 @@ def assert_matches(rope, rotary):
         cos, sin = rotary(torch.zeros(1), torch.tensor([[position]]))
         assert cos.shape[-1] == rope.dims
         expected = torch.cat([cos[0], sin[0]])[:, : rope.dims // 2]
-        ours = torch.from_numpy(rope_table(rope, range(position, position + 1))[0])
+        ours = rope_table(rope, range(position, position + 1))[0]
         torch.testing.assert_close(ours, expected, atol=5e-7, rtol=0)
 
 

@@ -1,5 +1,7 @@
 """Models of awkward sizes, compiled for a back end."""
 
+from functools import partial
+
 import torch
 
 from gpt3dist.model.config import GPT3Config
@@ -82,13 +84,13 @@ def weights(config):
     return tensors
 
 
-def program(config, ops, shard=None, group=None, tensors=None, rows=320):
+def program(config, ops, shard=None, group=None, tensors=None, rows=320, **stage):
     shard = shard or Shard(config)
     model = Transformer.load(shard, tensors or weights(config), ops, group or SingleRank())
     for table in model.rope_tables.values():
         table.extend(rows)
     memory = ops.kv_memory(shard.kv_shape, rows // 5)
-    return ops.compile(model.step, memory, PlanLimits(rows, rows, rows))
+    return ops.compile(partial(model.step, **stage), memory, PlanLimits(rows, rows, rows))
 
 
 def native(config, mode, isa=None, threads=2, **more):

@@ -101,6 +101,20 @@ def test_each_trait_matches_the_twin_with_the_same_bits_at_any_degree(name, mode
     assert 0.01 < error(run(model, 1, 44, draft=True), whole) < 0.4
 
 
+@pytest.mark.parametrize("name", TRAITS)
+@pytest.mark.parametrize("mode", ["fp32", "int8"])
+def test_each_trait_gives_the_same_bits_in_two_pipeline_stages(name, mode):
+    config, sent = TRAITS[name], []
+    first = native(config, mode, shard=Shard(config, pp=2), send=lambda x: sent.append(x.copy()))
+    last = native(
+        config, mode, shard=Shard(config, pp=2, stage=1), receive=lambda x: np.copyto(x, sent.pop())
+    )
+    rows = np.arange(20)
+    plan = Plan.build(TOKENS[rows], rows, 0 * rows, rows, PAGES)
+    first.run(plan)
+    assert torch.equal(logits(last, plan), run(native(config, mode), 20))
+
+
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("mode", ["fp32", "bf16", "fp16"])
 def test_forks_that_share_pages_equal_lone_sequences(isa, mode):

@@ -44,6 +44,8 @@ def read_experts(
     `count`, since transformers has saved some families under either."""
     aliases = (key for key in ("num_local_experts", "num_experts") if key != count)
     number = next((settings[key] for key in aliases if key in settings), settings[count])
+    if "groups" in more and more["groups"] == more["top_groups"]:  # no limit
+        more |= {"groups": 1, "top_groups": 1}
     top_k = settings["num_experts_per_tok"]
     return {
         "experts": ExpertsConfig(count=number, top_k=top_k, ffn_hidden_size=settings[width], **more)

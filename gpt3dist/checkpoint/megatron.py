@@ -9,8 +9,10 @@ from typing import Any
 from gpt3dist.checkpoint import deepspeed
 from gpt3dist.checkpoint.files import read_json
 from gpt3dist.checkpoint.generation_settings import generation_fields
+from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.megatron_args import args_from_config, config_from_args, stored_dtype
 from gpt3dist.checkpoint.megatron_bridge import RUN_CONFIG, args_from_run_config
+from gpt3dist.checkpoint.megatron_experts import EXPERTS, expert_count, routed_experts
 from gpt3dist.checkpoint.megatron_settings import Args, check_supported, refusal
 from gpt3dist.checkpoint.megatron_state import (
     State,
@@ -63,7 +65,8 @@ def read_megatron(folder: Path) -> Checkpoint:
         ranks, layout = _read_ranks(step, args, {folders[0] / RANK_FILE: saved})
     else:
         saved, state, container = read_torch_dist(step)
-        args, ranks = _args(saved, step, root, overrides), [state]
+        args = _args(saved, step, root, overrides)
+        ranks = [_dense(state) | routed_experts(state, args) if expert_count(args) else state]
         container = "fsdp_dtensor" if args.get("ckpt_format") == "fsdp_dtensor" else container
         layout = f"{container}, saved at tp {_degree(args)}"
 
@@ -174,7 +177,9 @@ def _args(saved: dict[str, Any], step: Path, root: Path, overrides: Args) -> Arg
             "least num_layers, hidden_size, num_attention_heads and max_position_embeddings"
         )
     args = {**args, **overrides}
-    check_supported(args)  # before naming files: those of experts have one more suffix
+    check_supported(args)
+    if not isinstance(count := expert_count(args), int):  # Megatron-DeepSpeed has other files
+        raise refusal("num_experts", count)
     return args
 
 
@@ -184,22 +189,40 @@ def _read_ranks(step: Path, args: Args, files: dict[Path, Any]) -> tuple[list[St
     (first,) = files.values()
     chunks = list(itertools.takewhile(first.__contains__, map("model{}".format, itertools.count())))
 
+    ep = _degree(args, "expert") if expert_count(args) else 1
+    expert_tp = (expert_count(args) and args.get("expert_tensor_parallel_size")) or tp
+    if type(expert_tp) is not int or expert_tp < 1 or tp % expert_tp:
+        # Folders are named by the tensor-parallel rank, so such ranks overwrite each other's.
+        raise refusal(
+            "expert_tensor_parallel_size", expert_tp, f"must divide tp={tp} in this format"
+        )
+
     def read(rank: int, stage: int) -> Any:
-        path = step / (f"mp_rank_{rank:02d}" + f"_{stage:03d}" * (pp > 1)) / RANK_FILE
+        """`rank` counts within a pipeline stage, by tensor and then by expert parallelism."""
+        suffix = f"_{stage:03d}" * (pp > 1) + f"_{rank // expert_tp % ep:03d}" * (ep > 1)
+        path = step / f"mp_rank_{rank % tp:02d}{suffix}" / RANK_FILE
         if path not in files:
             files[path] = read_torch(path)
         return files[path]
 
-    ranks: list[State] = [
-        chain_stages(
+    def state(rank: int) -> dict[str, Stored]:
+        return chain_stages(
             tensors_in(read(rank, stage)[chunk])
             for chunk in chunks or ["model"]
             for stage in range(pp)
         )
-        for rank in range(tp)
-    ]
+
+    ranks = [state(rank) for rank in range(tp)]
+    if expert_count(args):
+        ranks = [_dense(own) for own in ranks]
+        for rank in range(expert_tp * ep):
+            ranks[rank % expert_tp] |= routed_experts(state(rank), args, rank // expert_tp, ep)
     virtual = f" with {len(chunks)} virtual stages each" if chunks else ""
-    return ranks, f"tp {tp}, pp {pp}{virtual}"
+    return [*ranks], f"tp {tp}, pp {pp}{virtual}" + f", ep {ep}" * (ep > 1)
+
+
+def _dense(state: State) -> dict[str, Stored]:
+    return {name: tensor for name, tensor in state.items() if EXPERTS not in name}
 
 
 def to_megatron(checkpoint: Checkpoint, tp: int) -> Target:
@@ -217,6 +240,8 @@ def to_megatron(checkpoint: Checkpoint, tp: int) -> Target:
         "use_legacy_models": False,
         "ckpt_format": "torch",
     }
+    if checkpoint.config.experts:
+        args |= {"expert_model_parallel_size": 1, "expert_tensor_parallel_size": tp}
     checkpoint = resized(checkpoint, padded)
     ranks = core_naming(ranks=tp).cut_ranks(checkpoint.config, checkpoint.tensors)
 

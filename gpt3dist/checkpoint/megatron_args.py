@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from gpt3dist.checkpoint.hf_rope import llama3_scaling, rope_from_hf
+from gpt3dist.checkpoint.megatron_experts import args_from_experts, experts_from_args
 from gpt3dist.checkpoint.megatron_settings import Args, check_supported, refusal
 from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
@@ -10,14 +11,20 @@ from gpt3dist.model.rope import RopeConfig
 from gpt3dist.ops.interface import Activation
 
 _MOST = {"num_layers": 4096, "num_attention_heads": 65536}  # lists of these lengths are built
-# The names of `activation_func`, without a gate.
-_CORE_ACTIVATIONS = ("gelu", "fast_gelu", "gelu_pytorch_tanh", "squared_relu", "relu2")
+# The names of `activation_func`, without and with a gate.
+_GELUS = ("gelu", "fast_gelu", "gelu_pytorch_tanh")
+_CORE_ACTIVATIONS = {
+    False: (*_GELUS, "squared_relu", "relu2", "relu"),
+    True: (*_GELUS, "silu", "quick_gelu"),
+}
+_CLAMPED = {"activation_func_clamp_value": 7.0, "glu_linear_offset": 1.0}  # as in gpt-oss
 # LLaMA 3.1's scaling: Megatron-Bridge's names for what transformers calls the keys.
 _LLAMA3_SCALING = {
     "low_freq_factor": "low_freq_factor",
     "high_freq_factor": "high_freq_factor",
     "original_max_position_embeddings": "old_context_len",
 }
+SINK_TYPES = ("learnable", "off-by-one")  # the second is a sink fixed at zero
 _SAME_MEANING = {
     "hidden_size": "hidden_size",
     "num_layers": "num_layers",
@@ -26,6 +33,7 @@ _SAME_MEANING = {
 }
 _OPTIONAL = {
     "qk_norm": "qk_layernorm",
+    "attention_output_gate": "attention_output_gate",
     "attention_scale": "softmax_scale",
     "query_key_layer_scaling": "apply_query_key_layer_scaling",
     "fp32_residual": "fp32_residual_connection",
@@ -50,14 +58,17 @@ def config_from_args(args: Args, vocab_size: int, *, legacy: bool = False) -> GP
     normalization = args.get("normalization", "layernorm").lower()
     if normalization not in ("layernorm", "rmsnorm"):
         raise refusal("normalization", args["normalization"])
+    if (softmax := args.get("softmax_type", "vanilla")) not in ("vanilla", *SINK_TYPES):
+        raise refusal("softmax_type", softmax)
+    ffn, rope = args.get("ffn_hidden_size", 4 * hidden), _rope(args, head_size)
     return GPT3Config(
         **{ours: args[theirs] for ours, theirs in _SAME_MEANING.items()},
         **{ours: args[theirs] for ours, theirs in _OPTIONAL.items() if theirs in args},
         vocab_size=vocab_size,
-        ffn_hidden_size=args.get("ffn_hidden_size", 4 * hidden),
+        ffn_hidden_size=ffn,
         num_kv_heads=groups or args.get("num_key_value_heads", heads),
         head_size=head_size,
-        rope=_rope(args, head_size),
+        rope=rope,
         normalization=normalization,
         norm_epsilon=args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5)),
         activation=_activation(args, legacy),
@@ -69,6 +80,9 @@ def config_from_args(args: Args, vocab_size: int, *, legacy: bool = False) -> GP
         post_layernorm_residual=legacy
         and args.get("apply_residual_connection_post_layernorm", False),
         sliding_windows=_windows(args),
+        attention_sinks=softmax in SINK_TYPES,
+        layers_without_rope=_layers_without_rope(args) if rope and not legacy else (),
+        experts=experts_from_args(args, ffn, legacy),
     )
 
 
@@ -82,14 +96,24 @@ def zero_centered(args: Args) -> bool:
 
 
 def _activation(args: Args, legacy: bool) -> Activation:
+    for name, needed in _CLAMPED.items():
+        if (args.get(name) or 0) != (needed if args.get("quick_geglu") else 0):
+            reason = "is supported only as quick_geglu with a clamp of 7 and an offset of 1"
+            raise refusal(name, args.get(name), reason)
+    if args.get("quick_geglu"):
+        return "clamped_swiglu"
     if args.get("swiglu"):
         return "swiglu"
+    if args.get("core_activation") == "relu":
+        return "relu"
     if args.get("squared_relu"):
         return "squared_relu"
     if legacy and (args.get("openai_gelu") or args.get("onnx_safe")):
         return "gelu_tanh" if args.get("openai_gelu") else "gelu"
     # Megatron's fused kernel and Transformer Engine's GELU both use the tanh form.
     tanh = ("fast_gelu", "use_te_activation_func", "use_transformer_engine_op_fuser")
+    if args.get("core_activation") == "geglu":  # its fused kernel needs no bias
+        return "geglu_tanh" if any(map(args.get, (*tanh, "bias_gelu_fusion"))) else "geglu"
     fused = args.get("bias_gelu_fusion", True) and args.get("add_bias_linear", True)
     return "gelu_tanh" if fused or any(map(args.get, tanh)) else "gelu"
 
@@ -115,6 +139,17 @@ def _rope(args: Args, head_size: int) -> RopeConfig | None:
     }
     fields = vars(rope_from_hf(settings, head_size))
     return RopeConfig(**fields | {"interleaved": args.get("rotary_interleaved", False)})
+
+
+def _layers_without_rope(args: Args) -> tuple[int, ...]:
+    layers, skip = range(args["num_layers"]), args.get("no_rope_freq")
+    if not skip:
+        return ()
+    if type(skip) is int:
+        return tuple(n for n in layers if (n + 1) % skip == 0)
+    if not isinstance(skip, list) or len(skip) != len(layers):
+        raise refusal("no_rope_freq", skip, "should be a period, or 0 or 1 for each layer")
+    return tuple(n for n in layers if skip[n])
 
 
 def _windows(args: Args) -> tuple[int, ...]:
@@ -171,7 +206,13 @@ def args_from_config(config: GPT3Config) -> dict[str, Any]:
     if windows := config.sliding_windows:
         args["window_size"] = (max(windows) - 1, 0)
         args["window_attn_skip_freq"] = None if all(windows) else [int(n > 0) for n in windows]
-    return args
+    if plain := config.layers_without_rope:
+        args["no_rope_freq"] = [int(n in plain) for n in range(config.num_layers)]
+    if config.attention_sinks:
+        args["softmax_type"] = "learnable"
+    if config.activation == "clamped_swiglu":
+        args |= {"quick_geglu": True, **_CLAMPED}
+    return args | args_from_experts(config)
 
 
 def args_from_core(fields: Args, activation: str) -> dict[str, Any]:
@@ -181,7 +222,7 @@ def args_from_core(fields: Args, activation: str) -> dict[str, Any]:
     """
     check_supported(fields)
     gated = bool(fields.get("gated_linear_unit"))
-    if activation not in (("silu",) if gated else _CORE_ACTIVATIONS):
+    if activation not in _CORE_ACTIVATIONS[gated]:
         raise CheckpointError(
             f"activation_func {activation} with gated_linear_unit={gated} is not supported"
         )
@@ -193,7 +234,10 @@ def args_from_core(fields: Args, activation: str) -> dict[str, Any]:
         **fields,
         "max_position_embeddings": length or fields["seq_length"],
         "group_query_attention": True,
-        "swiglu": gated,
+        "swiglu": activation == "silu",
+        "quick_geglu": activation == "quick_gelu",
+        # For those that the training scripts have no flag for.
+        "core_activation": "geglu" if gated and activation in _GELUS else activation,
         "squared_relu": activation in ("squared_relu", "relu2"),
         "fast_gelu": activation in ("fast_gelu", "gelu_pytorch_tanh"),
         "bias_gelu_fusion": bool(fields.get("bias_activation_fusion")),

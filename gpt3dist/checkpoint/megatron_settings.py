@@ -22,7 +22,7 @@ _SWITCHES = frozenset(
     onnx_safe openai_gelu qk_layernorm rope_scaling rotary_interleaved
     share_embeddings_and_output_weights squared_relu swiglu untie_embeddings_and_output_weights
     use_rope_scaling use_rotary_position_embeddings use_te_activation_func
-    use_transformer_engine_op_fuser
+    use_transformer_engine_op_fuser attention_output_gate quick_geglu
     """.split()
 )
 HONOURED = _SWITCHES | frozenset(
@@ -34,32 +34,31 @@ HONOURED = _SWITCHES | frozenset(
     position_embedding_type rope_scaling_factor rope_theta rotary_base rotary_percent
     rotary_seq_len_interpolation_factor scale_factor seq_len_interpolation_factor seq_length
     softmax_scale tensor_model_parallel_size transformer transformer_layer_spec vocab_size
-    window_attn_skip_freq window_size
+    window_attn_skip_freq window_size activation_func_clamp_value glu_linear_offset no_rope_freq
+    softmax_type num_experts num_moe_experts expert_model_parallel_size expert_tensor_parallel_size
     """.split()
 )
 
 # Each changes the arithmetic unless it is off (None, False, 0, empty) or has the value given.
 REFUSED: dict[str, Any] = {
-    "num_experts": [1],  # Megatron-DeepSpeed's way to say none
-    "softmax_type": "vanilla",
     "rmsnorm_impl": "te",
     **dict.fromkeys(
         """
-        activation_func_clamp_value activation_func_tanh_clamp_scale
-        activation_func_tanh_clamp_scale_linear attention_output_gate attn_logit_softcapping
+        activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
+        attn_logit_softcapping
         ds_sequence_parallel_fpdt embed_layernorm enable_mhc_connections enable_mup
-        experimental_attention_variant glu_activation glu_linear_offset heterogeneous_block_specs
+        experimental_attention_variant glu_activation heterogeneous_block_specs
         heterogeneous_layers_config_encoded_json heterogeneous_layers_config_path
         hybrid_layer_pattern hybrid_override_pattern is_hybrid_model mrope_section mtp_num_layers
-        multi_latent_attention no_rope_freq num_experts_switch num_moe_experts parallel_attn
-        qk_l2_norm quick_geglu retro_add_retriever use_alibi_position_embeddings use_mup
+        multi_latent_attention num_experts_switch parallel_attn
+        qk_l2_norm retro_add_retriever use_alibi_position_embeddings use_mup
         use_transformer_engine_full_layer_spec wide_residual yaml_cfg
         dense_grouped_gemm use_grouped_gemm_for_dense_mlp
         """.split()
     ),
 }
 
-# Details of a feature that is refused where it is switched on.
+# Details of a feature that is refused where it is switched on. `megatron_experts` sorts `moe_`.
 _OF_REFUSED_FEATURES = tuple(
     """
     csa_ dsa_ expert_ gdn_ gdp_ hash_moe_ linear_ mamba_ mhc_ moe_ mtp_ mup_ yarn_

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.lazy import Stored
 from gpt3dist.checkpoint.megatron_args import config_from_args, zero_centered
+from gpt3dist.checkpoint.megatron_experts import EXPERTS
 from gpt3dist.checkpoint.megatron_settings import Args
 from gpt3dist.checkpoint.naming import GATE_UP, QKV, Naming, QKVOrder
 from gpt3dist.checkpoint.quantized import dequantized
@@ -16,10 +17,12 @@ State = Mapping[str, Stored]
 
 _LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d+(?=\.)")
 _NOT_WEIGHTS = re.compile(r"_extra_state|\.inv_freq$")
+_SINKS = "self_attention.core_attention.softmax_offset"
+_EXPERT_MODULES = {"experts.{}": "experts.local_experts.{}", "shared": "shared_experts"}
 LEGACY_HEAD_COPY = "word_embeddings_for_head.weight"
 
 
-def core_naming(names: Collection[str] = (), ranks: int = 1) -> Naming:
+def core_naming(names: Collection[str] = (), ranks: int = 1, expert_ranks: int = 0) -> Naming:
     """megatron-core's names: the local spec's, or Transformer Engine's if `names` use them."""
     return Naming(
         modules={
@@ -31,16 +34,26 @@ def core_naming(names: Collection[str] = (), ranks: int = 1) -> Naming:
         layer_prefix="decoder.layers.{}.",
         layer_modules={
             "input_norm": _used(names, "input_layernorm", "self_attention.linear_qkv.layer_norm_"),
-            **dict.fromkeys(QKV, "self_attention.linear_qkv"),
+            **dict.fromkeys((*QKV, "attention.gate"), "self_attention.linear_qkv"),
+            "attention.sinks.weight": _SINKS,
             "attention.query_norm": "self_attention.q_layernorm",
             "attention.key_norm": "self_attention.k_layernorm",
             "attention.dense": "self_attention.linear_proj",
             "post_attention_norm": _used(names, "pre_mlp_layernorm", "mlp.linear_fc1.layer_norm_"),
             **dict.fromkeys(GATE_UP, "mlp.linear_fc1"),
             "mlp.down": "mlp.linear_fc2",
+            "mlp.router": "mlp.router",
+            "mlp.choice_bias.weight": "mlp.router.expert_bias",
+            "mlp.shared_gate": "mlp.shared_experts.gate_",
+            **{
+                f"mlp.{ours}.{part}": f"mlp.{theirs}.linear_fc{2 if part == 'down' else 1}"
+                for ours, theirs in _EXPERT_MODULES.items()
+                for part in ("gate", "up", "down")
+            },
         },
         qkv_order="grouped",
         ranks=ranks,
+        expert_ranks=expert_ranks,
     )
 
 
@@ -109,14 +122,22 @@ def from_megatron_state(
 ) -> tuple[GPT3Config, dict[str, lazy.Parameter]]:
     """The model in flat state dicts, one a tensor-parallel rank. Padding rows are still in it.
 
-    `qkv_order` is that of a legacy model. Norms whose canonical names end with one of
+    Experts are named as `routed_experts` gives them. With another degree than the rest, they are
+    in fewer of the states, or in further ones. `qkv_order` is that of a legacy model.
+    Norms whose canonical names end with one of
     `plain_norms` store their whole gain, even if `args` call for zero-centred ones.
     """
+    expert_tp = sum(any(EXPERTS in name for name in state) for state in ranks)
+    tp = sum(any(EXPERTS not in name for name in state) for state in ranks) or 1
+    if expert_tp:  # Transformer Engine fuses this norm into dense layers only
+        fused = "mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."
+        ranks = [{name.replace(*fused): state[name] for name in state} for state in ranks]
     names, legacy = ranks[0], is_legacy(ranks[0])
-    naming = (
-        legacy_naming(names, len(ranks), qkv_order) if legacy else core_naming(names, len(ranks))
-    )
-    config = config_from_args(args, naming.stored_vocabulary(ranks, where), legacy=legacy)
+    naming = legacy_naming(names, tp, qkv_order) if legacy else core_naming(names, tp, expert_tp)
+    config = config_from_args(args, naming.stored_vocabulary(ranks[:tp], where), legacy=legacy)
+    if config.experts and not any(name.endswith("router.bias") for name in names):
+        experts = dataclasses.replace(config.experts, router_bias=False)  # older routers have none
+        config = dataclasses.replace(config, experts=experts)
     words, head = (f"{naming.modules[name]}.weight" for name in ("word_embeddings", "head"))
     states = [
         {
@@ -128,6 +149,9 @@ def from_megatron_state(
     ]
     for state in states:
         state.pop(LEGACY_HEAD_COPY, None)  # old releases save it beside an untied head too
+    for state in states[:tp] if args.get("softmax_type") == "off-by-one" else ():
+        zeros = lazy.zeros([config.num_attention_heads // tp], lazy.FLOAT32)
+        state |= {f"decoder.layers.{n}.{_SINKS}": zeros for n in range(config.num_layers)}
     if config.tied_head:
         # The last pipeline stage computes logits with its own copy of a tied embedding.
         copies = ((state[words], state[head]) for state in states if {words, head} <= state.keys())

@@ -45,6 +45,10 @@ class Entry:
         return next(iter(self.parts.values())).axes
 
     @property
+    def of_expert(self) -> bool:
+        return ".experts." in next(iter(self.parts))
+
+    @property
     def rows(self) -> list[int]:
         return [spec.shape[0] for spec in self.parts.values()]
 
@@ -72,6 +76,7 @@ class Naming:
     layer_modules: Mapping[str, str]
     qkv_order: QKVOrder = "stacked"
     ranks: int = 1  # each rank stacked its own rows, and the ranks' tensors were then joined
+    expert_ranks: int = 0  # the same for routed experts, if that degree differs
     conv1d: bool = False  # the matrices of linear layers are [in, out]
     zero_centered: bool = False  # norms store their gain less one
     position_offset: int = 0  # the row of position 0 in the position embeddings
@@ -108,6 +113,10 @@ class Naming:
             unused = self.position_offset * (spec.axes[0] == "positions")
             entry = Entry({}, name in linear, transposed, by_column, unused)
             entries.setdefault(key, entry).parts[name] = spec
+        for entry in entries.values() if config.attention_output_gate else ():
+            if entry.axes[0] == "heads" and len(entry.parts) == 4:  # fused as Q, gate, K, V
+                for name in [name for name, spec in entry.parts.items() if spec.axes[0] != "heads"]:
+                    entry.parts[name] = entry.parts.pop(name)
         return entries
 
     def names(self, config: GPT3Config) -> set[str]:
@@ -182,10 +191,14 @@ class Naming:
     ) -> dict[str, Stored]:
         """Whole stored tensors from those of the tensor-parallel ranks."""
         entries, stored = self.entries(config), {}
+        degrees = dict.fromkeys(entries, len(ranks))
+        if self.expert_ranks:
+            degrees = {name: self._degree(entry) for name, entry in entries.items()}
         for rank, tensors in enumerate(ranks):
-            check_names(entries, tensors, f"rank {rank} of {where}" if len(ranks) > 1 else where)
+            held = {name: None for name, degree in degrees.items() if rank < degree}
+            check_names(held, tensors, f"rank {rank} of {where}" if len(ranks) > 1 else where)
         for name, entry in entries.items():
-            pieces = [tensors[name] for tensors in ranks]
+            pieces = [tensors[name] for tensors in ranks[: degrees[name]]]
             shapes = [list(piece.shape) for piece in pieces]
             if any(shape != shapes[0] or len(shape) != len(entry.axes) for shape in shapes):
                 raise CheckpointError(
@@ -212,6 +225,10 @@ class Naming:
             "MLP columns": config.ffn_hidden_size,
             "vocabulary rows": config.vocab_size,
         }
+        if experts := config.experts:
+            sizes["MLP columns"] *= bool(experts.dense_layers)
+            sizes["columns of an expert"] = experts.ffn_hidden_size
+            sizes["columns of the shared expert"] = experts.shared_ffn_hidden_size
         for what, size in sizes.items():
             if size % self.ranks:
                 raise CheckpointError(
@@ -237,6 +254,9 @@ class Naming:
                     stacks.setdefault(general.removesuffix(each) + whole, []).append(name)
         return stacks
 
+    def _degree(self, entry: Entry) -> int:
+        return (entry.of_expert and self.expert_ranks) or self.ranks
+
     def _is_centered(self, entry: Entry) -> bool:
         return self.zero_centered and next(iter(entry.parts)).endswith("norm.weight")
 
@@ -251,7 +271,7 @@ class Naming:
 
     def _row_order(self, config: GPT3Config, entry: Entry) -> np.ndarray | None:
         """For each stored row, its place among the joined parts; None if that is its own."""
-        blocks = entry.rows[0] if entry.alternating else self.ranks
+        blocks = entry.rows[0] if entry.alternating else self._degree(entry)
         if entry.axes[0] == "heads" and self.qkv_order != "stacked":
             blocks = config.num_kv_heads if self.qkv_order == "grouped" else entry.rows[0]
         if len(entry.parts) == 1 or blocks == 1:

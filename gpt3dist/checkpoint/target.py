@@ -39,6 +39,13 @@ def differences(ours: GPT3Config, theirs: GPT3Config) -> list[str]:
         other = getattr(theirs, name)
         if name == "rope" and value and other:
             kept = _same_rotation(value, other, ours.max_positions)
+        elif name == "experts" and value and other:
+            lost += [
+                f"experts.{field}={setting}"
+                for field, setting in vars(value).items()
+                if setting != vars(other)[field] and not (field.endswith("_bias") and not setting)
+            ]
+            continue
         elif name == "max_positions" or name.endswith("_bias"):  # a missing bias is zeros
             kept = other >= value
         elif name == "ffn_hidden_size" and ours.experts and not ours.experts.dense_layers:
@@ -47,7 +54,7 @@ def differences(ours: GPT3Config, theirs: GPT3Config) -> list[str]:
             kept = other == value or name in _NOT_ARITHMETIC
         if not kept:
             shown = f"{value.kind} on {value.dims} channels" if name == "rope" and value else value
-            lost.append(f"{name}={shown}")
+            lost.append("experts" if name == "experts" and value else f"{name}={shown}")
     return lost
 
 

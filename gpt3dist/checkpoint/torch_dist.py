@@ -20,12 +20,14 @@ from gpt3dist.checkpoint.lazy import Index, Lazy, Stored
 from gpt3dist.checkpoint.pickles import InertUnpickler, attributes, numpy_dtype
 from gpt3dist.checkpoint.torch_file import read_torch
 from gpt3dist.errors import unsupported
+from gpt3dist.model.experts_config import MOST_EXPERTS
 
 _TRAINING_STATE = re.compile(
     r"(^|\.)(optimizer|opt_param_scheduler|rng_state|rerun_state_machine)\b|_extra_state"
 )
 _WRAPPERS = re.compile(r"^((model|module)\.)+")
 _STACKED = re.compile(r"decoder\.layers\.(?!\d)")
+_EXPERTS = re.compile(r"\.experts\.experts\.(?!\d)")
 _COMMON = "common_state/shard_0_1"  # megatron-core 0.19 and later, in place of common.pt
 _PLAIN_ENTRIES = ("args", "checkpoint_version")
 _MOST_DIMENSIONS = 8
@@ -85,7 +87,7 @@ def _sizes(values: Sequence[Any]) -> Shape:
 
 
 def _tensors(key: str, entry: Mapping[str, Any], places: Places) -> dict[str, Stored]:
-    """The tensor of one entry of the index, or one for each layer if it stacks them."""
+    """The tensor of one entry of the index, or one for each layer and expert that it stacks."""
     properties = entry["properties"].state
     dtype = numpy_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])
     size = _sizes(entry["size"])
@@ -97,14 +99,21 @@ def _tensors(key: str, entry: Mapping[str, Any], places: Places) -> dict[str, St
 
     name = _WRAPPERS.sub("", key)
     lead = 1 if _STACKED.match(name) else 0  # the first dimension counts layers
-    tiles = defaultdict(list)
+    experts = 1 if _EXPERTS.search(name) else 0  # the next one counts experts
+    if experts and size[lead] > MOST_EXPERTS:
+        raise ValueError(f"{key} stacks {size[lead]:,} experts")
+    tiles: dict[str, list[tuple[Shape, Stored]]] = defaultdict(list)
     for corner, shape in chunks.items():
         if lead and shape[0] != 1:
             raise ValueError(f"a chunk of {key} spans {shape[0]} layers")
         read = _chunk_reader(places[key, corner], shape[lead:], dtype)
         unstacked = _STACKED.sub(f"decoder.layers.{corner[0]}.", name) if lead else name
-        tiles[unstacked].append((corner[lead:], Lazy(shape[lead:], dtype, read)))
-    return {name: lazy.tiled(size[lead:], tiles[name]) for name in tiles}
+        chunk = Lazy(shape[lead:], dtype, read)
+        if not experts:
+            tiles[unstacked].append((corner[lead:], chunk))
+        for number, tile in enumerate(lazy.unstack(chunk), corner[lead]) if experts else ():
+            tiles[_EXPERTS.sub(rf"\g<0>{number}.", unstacked)].append((corner[lead + 1 :], tile))
+    return {name: lazy.tiled(size[lead + experts :], tiles[name]) for name in tiles}
 
 
 def _cover_exactly(chunks: Mapping[Shape, Shape], size: Shape) -> bool:
@@ -131,13 +140,22 @@ def _chunk_reader(place: Place, shape: Shape, dtype: np.dtype) -> Callable[[Inde
     @functools.cache
     def chunk() -> Lazy:
         saved = read_torch(*place)
-        fits = isinstance(saved, Lazy) and saved.shape in (shape, (1, *shape))
+        # It may have more or fewer leading dimensions of size 1, for the layer and the expert.
+        fits = isinstance(saved, Lazy) and _trimmed(saved.shape) == _trimmed(shape)
         if not fits or saved.dtype != dtype:
             with place[0].parsing():
                 raise ValueError(f"the chunk at byte {place[1]} is not what .metadata lists")
         return saved
 
     def read(index: Index) -> np.ndarray:
-        return chunk()[index] if chunk().shape == shape else chunk()[(slice(0, 1), *index)][0]
+        extra = len(chunk().shape) - len(shape)
+        if not extra:
+            return chunk()[index]
+        moved = (*[slice(0, 1)] * extra, *index[max(-extra, 0) :])
+        return chunk()[moved].reshape(lazy.extent(index))
 
     return read
+
+
+def _trimmed(shape: Shape) -> Shape:
+    return tuple(itertools.dropwhile(lambda size: size == 1, shape))

@@ -108,7 +108,9 @@ def as_text(found: dict[str, Any]) -> str:
         "parameters": f"{found['parameters']:,} in {config['quantization'] or config['dtype']}",
         "shape": "{num_layers} layers, hidden {hidden_size}, MLP {ffn_hidden_size}, "
         "{num_attention_heads} heads of {head_size}, {num_kv_heads} KV heads".format(**config),
-        "design": f"{'rotary' if config['rope'] else 'learned'} positions, "
+        **({"experts": _experts_text(config)} if config["experts"] else {}),
+        "design": f"{'rotary' if config['rope'] else 'ALiBi' if config['alibi'] else 'learned'} "
+        "positions, "
         f"{config['normalization']}, {config['activation']}, "
         f"{'tied' if config['tied_head'] else 'untied'} head",
         "vocabulary": f"{config['vocab_size']:,} tokens"
@@ -126,6 +128,16 @@ def as_text(found: dict[str, Any]) -> str:
         "exchanged a token": _exchanged_text(found["exchanged_per_token"]),
     }
     return "\n".join([*(f"{name:<19}{text}" for name, text in lines.items()), "", *_table(ranks)])
+
+
+def _experts_text(config: dict[str, Any]) -> str:
+    experts = config["experts"]
+    layers, shared = (
+        config["num_layers"] - len(experts["dense_layers"]),
+        experts["shared_ffn_hidden_size"],
+    )
+    routed = "{top_k} of {count} for each token, MLP {ffn_hidden_size}".format(**experts)
+    return f"{routed}, in {layers} layers" + (f"; a shared one of {shared}" if shared else "")
 
 
 def _exchanged_text(exchanged: dict[str, int]) -> str:

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -15,6 +17,7 @@ from gpt3dist.arguments import dtype_name
 from gpt3dist.checkpoint import lazy
 from gpt3dist.checkpoint.megatron_args import args_from_core
 from gpt3dist.checkpoint.megatron_bridge import check_provider
+from gpt3dist.checkpoint.megatron_experts import EXPERTS, routed_experts
 from gpt3dist.checkpoint.megatron_settings import is_classified, refusal
 from gpt3dist.checkpoint.megatron_state import from_megatron_state
 from gpt3dist.checkpoint.record import Checkpoint
@@ -47,30 +50,47 @@ class LiveModel:
 
     def checkpoint(self, vocab_size: int | None) -> Checkpoint:
         """Each read of its tensors is a broadcast, so all ranks must read the same, in order."""
-        own = self._parameters()
-        listing = {name: (tuple(value.shape), value.dtype) for name, value in own.items()}
-        listings: list[Any] = [None] * self.group.size()
-        dist.all_gather_object(listings, (self.rank, dist.get_rank(), listing), self.group)
-        states: list[dict[str, lazy.Stored]] = [{} for _ in range(self.tp)]
-        for rank, owner, listing in listings:
-            for name, (shape, dtype) in listing.items():
-                read = partial(self._broadcast, own.get(name), owner, dtype)
-                states[rank % self.tp][name] = lazy.Lazy(shape, np.dtype(dtype_name(dtype)), read)
-        config, tensors = from_megatron_state(self._args(), states, "the megatron-core model")
+        own, args, groups = self._parameters(), self._args(), self._chunks[0].pg_collection
+        states: dict[int, dict[str, lazy.Stored]] = defaultdict(dict)  # by tensor-parallel rank
+        dense = {name: value for name, value in own.items() if EXPERTS not in name}
+        for rank, state in self._gathered(dense, groups.tp.rank(), self.group):
+            states[rank] |= state
+        if args.get("num_moe_experts"):  # these are spread over several replicas of the rest
+            experts = {name: value for name, value in own.items() if EXPERTS in name}
+            place = groups.expt_tp.rank(), groups.ep.rank()
+            for (rank, part), state in self._gathered(experts, place, groups.tp_ep_pp):
+                states[rank] |= routed_experts(state, args, part, groups.ep.size())
+        ranks = [states[rank] for rank in range(len(states))]
+        config, tensors = from_megatron_state(args, ranks, "the megatron-core model")
         if vocab_size and vocab_size > config.vocab_size:
             raise ValueError(
                 f"the vocabulary has {vocab_size} tokens, and the model {config.vocab_size} rows"
             )
-        weight: Any = tensors["layers.0.mlp.up.weight"]  # a live model is never quantized
+        weight: Any = tensors["layers.0.attention.dense.weight"]  # a live model is never quantized
         stored: Any = dtype_name(weight.dtype)
         checkpoint = Checkpoint(config=dataclasses.replace(config, dtype=stored), tensors=tensors)
         return resized(checkpoint, vocab_size or config.vocab_size)
+
+    def _gathered(
+        self, own: dict[str, Tensor], place: Any, group: Any
+    ) -> Iterator[tuple[Any, dict[str, lazy.Stored]]]:
+        """The `place` and the tensors of each rank of `group`."""
+        listing = {name: (tuple(value.shape), value.dtype) for name, value in own.items()}
+        listings: list[Any] = [None] * group.size()
+        dist.all_gather_object(listings, (place, dist.get_rank(), listing), group)
+        for theirs, owner, listing in listings:
+            state: dict[str, lazy.Stored] = {}
+            for name, (shape, dtype) in listing.items():
+                read = partial(self._broadcast, own.get(name), owner, group, dtype)
+                state[name] = lazy.Lazy(shape, np.dtype(dtype_name(dtype)), read)
+            yield theirs, state
 
     def _parameters(self) -> dict[str, Tensor]:
         """By their names in the whole model: each stage and chunk counts its layers from 0."""
         parameters = {}
         for chunk in self._chunks:
-            for name, value in chunk.named_parameters():
+            biases = [pair for pair in chunk.named_buffers() if pair[0].endswith(".expert_bias")]
+            for name, value in (*chunk.named_parameters(), *biases):
                 if local := _LAYER.search(name):
                     number = chunk.decoder.layers[int(local[0])].layer_number
                     name = _LAYER.sub(str(number - 1), name)
@@ -78,12 +98,12 @@ class LiveModel:
         return parameters
 
     def _broadcast(
-        self, value: Tensor | None, owner: int, dtype: torch.dtype, index: lazy.Index
+        self, value: Tensor | None, owner: int, group: Any, dtype: torch.dtype, index: lazy.Index
     ) -> np.ndarray:
         part = torch.empty(lazy.extent(index), dtype=dtype, device=self.device)
         if owner == dist.get_rank() and value is not None:
             part.copy_(value[index])
-        dist.broadcast(part, owner, self.group)
+        dist.broadcast(part, owner, group)
         return to_numpy(part)
 
     def _args(self) -> dict[str, Any]:

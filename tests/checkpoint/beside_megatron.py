@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
-from megatron.core.activations import squared_relu
+from megatron.core.activations import quick_gelu, squared_relu
 from megatron.core.fusions import fused_softmax
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.utils import get_sliding_window_causal_mask
 
 
@@ -29,6 +30,7 @@ def without_cuda():
         return mask
 
     fused_softmax.get_sliding_window_causal_mask = window_mask
+    moe_utils.te_general_gemm = None  # unset without Transformer Engine
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *_: None
     torch.Tensor.cuda = lambda self, *_: self
@@ -43,10 +45,13 @@ def load(folder, rank):
 def build(args, **place):
     """What Megatron-LM's model provider makes of `args`."""
     fields = {field.name for field in dataclasses.fields(TransformerConfig)}
+    flags = {"swiglu": F.silu, "quick_geglu": quick_gelu, "squared_relu": squared_relu}
+    activation = next((flags[flag] for flag in flags if getattr(args, flag, False)), F.gelu)
     config = TransformerConfig(
         **{name: value for name, value in vars(args).items() if name in fields},
-        gated_linear_unit=args.swiglu,
-        activation_func=F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu,
+        gated_linear_unit=activation in (F.silu, quick_gelu),
+        activation_func=activation,
+        num_moe_experts=getattr(args, "num_experts", None),
         bias_activation_fusion=args.bias_gelu_fusion,
         use_cpu_initialization=True,
         pipeline_dtype=torch.float32,
@@ -61,7 +66,9 @@ def build(args, **place):
         }
     return GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization=args.normalization, qk_layernorm=args.qk_layernorm),
+        get_gpt_decoder_block_spec(
+            config, False, args.normalization, vp_stage=place.get("vp_stage")
+        ),
         args.padded_vocab_size,
         args.max_position_embeddings,
         position_embedding_type=args.position_embedding_type,
@@ -79,13 +86,16 @@ def run_exports(folder, ids, rank):
         model = build(saved["args"])
         model.load_state_dict(saved.pop("model"))
         logits[export.name] = model(torch.tensor([ids]), torch.arange(len(ids))[None], hidden)[0]
-        if export.name == "llama":  # torch_dist with unstacked layers and SwiGLU halves apart
+        if export.name in (
+            "llama",
+            "experts",
+        ):  # torch_dist with no stacks, and SwiGLU halves apart
             group = parallel_state.get_data_parallel_group(with_context_parallel=True)
             metadata = {"singleton_local_shards": True, "dp_cp_group": group}
-            (folder / "singleton").mkdir(exist_ok=True)
+            (home := folder / "singleton" / export.name).mkdir(parents=True, exist_ok=True)
             dist.barrier()
             state = saved | {"model": model.sharded_state_dict(metadata=metadata)}
-            dist_checkpointing.save(state, str(folder / "singleton"))
+            dist_checkpointing.save(state, str(home))
     if rank == 0:
         torch.save(logits, folder / "logits.pt")
     parallel_state.destroy_model_parallel()

@@ -18,6 +18,7 @@ from gpt3dist.training.module import GPT3Module
 
 DATA = Path(__file__).parents[1] / "data"
 WRITTEN_BY_MEGATRON_CORE = ["gpt_torch", "gpt_torch_dist_mcore021", "llama_torch_dist"]
+WRITTEN_BY_MEGATRON_CORE += ["glm_tp2_torch_dist", "mixtral_ep2_torch", "qwen2moe_ep2_torch_dist"]
 VOCABULARY, HIDDEN, HEADS, HEAD_SIZE, FFN, LAYERS = 260, 32, 4, 8, 96, 4
 IDS = [0, *torch.randint(257, (18,), generator=torch.Generator().manual_seed(0)).tolist(), 256]
 META_NAMES = [

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpt3dist.checkpoint import Checkpoint, convert, export, hf, open_checkpoint, state_dict
 from gpt3dist.errors import CheckpointError
+from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.layout import canonical_tensors
 from gpt3dist.model.rope import RopeConfig
 from gpt3dist.text import byte_tokenizer
@@ -42,6 +43,12 @@ LLAMA = dataclasses.replace(
     tied_head=False,
     **dict.fromkeys(("qkv_bias", "dense_bias", "mlp_bias"), False),
 )
+EXPERTS = ExpertsConfig(
+    count=8, top_k=3, ffn_hidden_size=24, renormalize=False, shared_ffn_hidden_size=40
+)
+GROUPED = {"scoring": "sigmoid", "renormalize": True, "choice_bias": True, "scale": 1.5}
+GROUPED |= {"groups": 4, "top_groups": 2, "group_score_experts": 1}
+GROUPED |= {"shared_gate": True, "dense_layers": (0, 2)}
 
 
 def in_memory(config, **changes):
@@ -65,6 +72,10 @@ def test_megatron_core_loads_exports_and_its_own_saves_load_here(tmp_path):
             GPT, activation="squared_relu", rope=RopeConfig(dims=8, kind="linear", factor=2)
         ),
         "window": in_memory(LLAMA, sliding_windows=(5, 0, 5, 5)),
+        "gated": in_memory(LLAMA, attention_output_gate=True, layers_without_rope=(1, 3)),
+        "sinks": in_memory(LLAMA, attention_sinks=True, activation="clamped_swiglu"),
+        "experts": in_memory(LLAMA, experts=EXPERTS),
+        "grouped": in_memory(LLAMA, experts=dataclasses.replace(EXPERTS, **GROUPED)),
     }
     for name, checkpoint in models.items():
         export(checkpoint, tmp_path / "exports" / name, to="megatron", tp=2)
@@ -76,7 +87,8 @@ def test_megatron_core_loads_exports_and_its_own_saves_load_here(tmp_path):
         for ours in (checkpoint, tmp_path / "exports" / name):
             torch.testing.assert_close(logits(ours), theirs[name][:, :257], atol=1e-4, rtol=0)
     assert_same_tensors(open_checkpoint(tmp_path / "staged"), models["gpt"])
-    assert_same_tensors(open_checkpoint(tmp_path / "singleton"), models["llama"])
+    for name in ("llama", "experts"):
+        assert_same_tensors(open_checkpoint(tmp_path / "singleton" / name), models[name])
 
 
 @pytest.mark.parametrize("name", ["gpt_torch", "llama_torch_dist"])

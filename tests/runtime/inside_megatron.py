@@ -1,6 +1,7 @@
 """Run under torchrun with four ranks: generate, train, update and generate in a Megatron job."""
 
 import time
+import zlib
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from checkpoint.beside_megatron import without_cuda
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
@@ -24,10 +25,19 @@ LLAMA = {
     "add_bias_linear": False,
     "num_query_groups": 2,
 }
+EXPERTS = {
+    "num_moe_experts": 8,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_shared_expert_intermediate_size": 40,
+    "activation_func": F.gelu,
+    "no_rope_freq": 2,
+    "softmax_type": "off-by-one",
+}
 ROPE = {"position_embedding_type": "rope", "rope_scaling": True, "rope_scaling_factor": 32.0}
 
 
-def build(llama, tp, pp, layers=2, chunk=None):
+def build(llama, tp, pp, layers=2, chunk=None, **more):
     torch.manual_seed(0)
     config = TransformerConfig(
         num_layers=layers,
@@ -42,11 +52,11 @@ def build(llama, tp, pp, layers=2, chunk=None):
         init_method_std=0.15,
         hidden_dropout=0,
         attention_dropout=0,
-        **LLAMA if llama else {},
+        **(LLAMA if llama else {}) | more,
     )
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization=config.normalization),
+        get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=chunk),
         PADDED,
         128,
         pre_process=parallel_state.is_pipeline_first_stage() and chunk != 1,
@@ -174,10 +184,31 @@ def run_wrapped_chunks():
     assert scores([wrapped(chunk) for chunk in chunks]) == expected
 
 
+@torch.no_grad()
+def run_experts(tp, pp, ep, expert_tp):
+    """The experts are GeGLU, and each is on fewer ranks than the attention or on more."""
+    degrees = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": expert_tp}
+    parallel_state.initialize_model_parallel(tp, pp, **degrees)
+    model = build(True, tp, pp, **EXPERTS, **degrees).eval()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if "local_experts" in name or name.endswith("expert_bias"):
+            torch.manual_seed(zlib.crc32(name.encode()) + dist.get_rank() * ("local" in name))
+            tensor.normal_(0, 0.15)
+    ids = list(range(5, 25))
+    expected = their_logprobs(model, ids)[range(19), ids[1:]].tolist()
+    with Generator.from_megatron(model, kv_memory="16MiB", vocab_size=VOCABULARY) as generator:
+        generator.update_weights()
+        assert generator.score([ids])[0].logprobs[-19:] == pytest.approx(expected, abs=1e-4)
+    dist.barrier()
+    parallel_state.destroy_model_parallel()
+
+
 if __name__ == "__main__":
     without_cuda()
     dist.init_process_group("gloo")
     for case in (False, 1, 1), (False, 2, 1), (True, 2, 1), (False, 2, 2):
         run(*case)
+    for case in (2, 1, 4, 1), (1, 1, 2, 2), (1, 2, 2, 1):
+        run_experts(*case)
     run_wrapped_chunks()
     dist.destroy_process_group()

@@ -117,6 +117,28 @@ def test_the_family_that_fits_is_chosen(changes, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt_neox", {"rope": RopeConfig(dims=4, interleaved=True)}),
+        ("starcoder2", {"rope": RopeConfig(dims=8), "num_kv_heads": 2}),
+        ("nemotron", {"rope": RopeConfig(dims=4), "num_kv_heads": 2, "activation": "squared_relu"}),
+    ],
+)
+def test_a_megatron_model_with_rope_and_layernorm_finds_its_family(family, changes, tmp_path):
+    export(checkpoint := in_memory(GPT, **changes), tmp_path / "megatron", to="megatron", tp=2)
+    convert(tmp_path / "megatron", tmp_path / "hf")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    assert model.config.model_type == family
+    assert_same_logits(checkpoint, model)
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron", "modelscope"])
+def test_a_trait_that_the_format_lacks_is_named(to, tmp_path):
+    with pytest.raises(CheckpointError, match=r"residual_multiplier=0\.5"):
+        export(in_memory(GPT, residual_multiplier=0.5), tmp_path, to=to)
+
+
+@pytest.mark.parametrize(
     ("config", "route"),
     [
         (GPT, [("megatron", 4), ("modelscope", 2), ("hf", 1), ("modelscope", 1)]),

@@ -5,6 +5,7 @@ The starting values and learning rates matter only for speed; they change no tok
 
 import math
 from bisect import bisect
+from collections.abc import Callable
 
 
 class StepTimes:
@@ -12,22 +13,26 @@ class StepTimes:
 
     Contexts grow and machines get busy, which moves every time alike. So the slope comes from the
     changes between one step and the next, and a draft step is kept as a share of a plain one.
+
+    With experts, more rows also read more weights, by the factor `growth(n)`.
     """
 
-    def __init__(self, draft_share: float) -> None:
+    def __init__(self, draft_share: float, growth: Callable[[int], float] = lambda n: 1) -> None:
+        self._growth = growth
         self.plain = 0.0  # until a step has been timed
         self._draft_share, self._slope = draft_share, 0.02
         self._evidence = 4.0  # for the slope: a fading sum of squared changes in n
         self._last = 0, 0.0
 
     def real(self, drafts: int) -> float:
-        return self.plain * math.exp(self._slope * drafts)
+        return self.plain * self._growth(drafts) * math.exp(self._slope * drafts)
 
     @property
     def draft(self) -> float:
         return self.plain * self._draft_share
 
     def note_real(self, drafts: int, seconds: float) -> None:
+        seconds /= self._growth(drafts)
         last_drafts, last_seconds = self._last
         self._last = drafts, seconds
         if self.plain and (change := drafts - last_drafts):

@@ -46,6 +46,10 @@ class Executor(ABC):
     rope_switch: RopeSwitch | None = None
     _queued_logits: Logits | None = None
 
+    def weights_read(self, rows: int) -> float:
+        """By a step, in any unit. With experts it grows with the rows."""
+        return 1
+
     def submit(self, step: SchedulerOutput, draft: bool = False) -> None:
         """Put a step into the pipeline. Steps run in the order submitted."""
         self.send(step.plan(draft, self.rope_switch.first_spare_row if self.rope_switch else 0))

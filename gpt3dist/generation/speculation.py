@@ -50,7 +50,7 @@ class Speculator:
         pairs = [(group, sequence) for group in plain for sequence in group.sequences]
         if len(plain) < len(groups) or not 0 < len(pairs) <= _MOST_SEQUENCES:
             return
-        timings = self._timings.setdefault(len(pairs), StepTimes(self._executor.draft_share))
+        timings = self._timings.get(len(pairs)) or self._start_timing(len(pairs))
         left = [group.horizon - len(sequence.tokens) - 1 for group, sequence in pairs]
         most = min(_MOST_DRAFT_TOKENS, _MOST_ROWS // len(pairs) - 1, max(left))
         if not timings.plain:  # a plain step is timed first
@@ -92,6 +92,14 @@ class Speculator:
             self.accepted += sum(outcomes)
             for margin, hit in zip(self._margins.get(sequence, ()), outcomes, strict=False):
                 self._acceptance.note(margin, hit)
+
+    def _start_timing(self, sequences: int) -> StepTimes:
+        read = self._executor.weights_read
+        growth = [
+            read(sequences * (n + 1)) / read(sequences) for n in range(_MOST_DRAFT_TOKENS + 1)
+        ]
+        self._timings[sequences] = StepTimes(self._executor.draft_share, growth.__getitem__)
+        return self._timings[sequences]
 
     def _consider_building(self, tokens_left: int) -> None:
         """Build the draft once the steps so far and half of those to come would repay it.

@@ -51,6 +51,7 @@ class InProcessExecutor(Executor):
     def load(self, asked: Settings, checkpoint: "Checkpoint") -> None:
         """Resolve the `auto` settings, size the KV cache, and load every rank's shard."""
         # Imported here, so that the supervisor is already starting meanwhile.
+        from gpt3dist.model.work import StepWeights
         from gpt3dist.runtime import sizing
         from gpt3dist.runtime.worker import Worker
 
@@ -71,9 +72,13 @@ class InProcessExecutor(Executor):
         self.compute_bound = settings.device == "cpu"
         self._draft_bytes = worker.runner.program.draft_bytes()
         self.draft_share = self._draft_bytes / sizing.weight_bytes(settings, worker.shard)
+        self._step_weights = StepWeights(config)
         if config.rope and (length := config.rope.switch_length):
             recomputes = config.rope.kind == "longrope"
             self.rope_switch = RopeSwitch(length, recomputes, config.max_positions)
+
+    def weights_read(self, rows: int) -> float:
+        return self._step_weights.read_with_head(rows)
 
     def execute(
         self, step: SchedulerOutput, next_step: SchedulerOutput | None = None

@@ -22,6 +22,15 @@ def test_the_cost_of_a_draft_token_is_learned_through_noise_and_a_change_of_spee
     assert timings.draft == pytest.approx(0.3 * 0.011, rel=0.08)
 
 
+def test_extra_experts_are_counted_before_a_longer_step_is_timed_and_not_twice_after():
+    timings = StepTimes(0, growth=lambda drafts: 1 + 0.5 * drafts)
+    timings.note_real(0, 0.01)
+    assert timings.real(4) == pytest.approx(0.03, rel=0.1)
+    for drafts in [0, 3, 1, 6] * 10:
+        timings.note_real(drafts, 0.01 * (1 + 0.5 * drafts))
+    assert timings.real(4) == pytest.approx(0.03, rel=0.01)
+
+
 def test_odds_follow_what_happened_at_each_margin():
     odds = AcceptanceRates()
     for _ in range(200):

@@ -5,6 +5,7 @@ from typing import get_args
 
 import pytest
 import torch
+from native.small_models import TRAITS
 
 from gpt3dist.model.config import Residual
 from gpt3dist.model.layout import Shard
@@ -63,6 +64,16 @@ def test_residual_layouts_whose_norms_run_inside_a_matmul(settings):
     )
     plan = make_plan([(0, 1, [0])])
     assert_close(program.run(plan).values, twin.run(plan).values)
+
+
+@pytest.mark.parametrize("name", TRAITS)
+def test_every_trait_of_the_families(name):
+    shard = Shard(dataclasses.replace(TRAITS[name], vocab_size=250))
+    program, twin = (
+        build(ops, shard)[0] for ops in (TritonBackend(F32, None, DEVICE), TorchBackend())
+    )
+    for plan in (make_plan([(0, 11, [0])]), make_plan([(11, 1, [0])])):
+        assert_close(program.run(plan).values, twin.run(plan).values)
 
 
 SHORT = [make_plan([(position, 1, [page]) for page in range(3)]) for position in range(2)]

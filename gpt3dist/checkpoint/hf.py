@@ -24,7 +24,7 @@ from gpt3dist.errors import CheckpointError
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.ops.weight import Weight
 
-_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _STALE_BUFFERS = re.compile(
     r"(.*\.)?(\d+\.(attn|attention|attn\.attention)\.(masked_)?bias"
     r"|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
@@ -60,7 +60,10 @@ def read_hf(folder: Path) -> Checkpoint:
     stored, layout = _read_weights(folder, settings)
     naming = family.naming
     if family.in_memory:
-        naming = max(family.namings, key=lambda naming: len(naming.names(config) & stored.keys()))
+        # The layers up to the first with experts tell which naming the files use.
+        layers = 1 + len(config.experts.dense_layers if config.experts else ())
+        start = dataclasses.replace(config, num_layers=min(layers, config.num_layers))
+        naming = max(family.namings, key=lambda naming: len(naming.names(start) & stored.keys()))
     stored = {
         full_name(name, naming): tensor
         for name, tensor in stored.items()
@@ -72,8 +75,7 @@ def read_hf(folder: Path) -> Checkpoint:
     if any(isinstance(tensor, Weight) for tensor in tensors.values()):
         layout += f", int8 ({_quantization_scheme(settings).get('quant_method', 'smoothquant')})"
     # As in transformers, config.json gives generation options only if it is alone.
-    settings = family.prepare(settings)
-    ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id")}
+    ids = {name: family.prepare(settings).get(name) for name in ("bos_token_id", "eos_token_id")}
     generation = read_json(folder / "generation_config.json", optional=True) or settings
     generation = ids | {name: value for name, value in generation.items() if value is not None}
     return Checkpoint(
@@ -88,16 +90,18 @@ def read_hf(folder: Path) -> Checkpoint:
 
 
 def read_weight_file(path: Path) -> dict[str, Stored]:
-    """Without the `_orig_mod.` that torch.compile puts before a compiled module's children."""
+    """Without torch.compile's `_orig_mod.` or DistributedDataParallel's `module.` in the names."""
     if path.suffix == ".safetensors":
         saved = read_safetensors(path)
     else:
         from gpt3dist.checkpoint.torch_file import read_torch, tensors_in  # with zipfile
 
         saved = tensors_in(read_torch(path))
-    tensors = {_COMPILED.sub("", name): tensor for name, tensor in saved.items()}
+    tensors = {_WRAPPERS.sub("", name): tensor for name, tensor in saved.items()}
     if len(tensors) < len(saved):
-        raise CheckpointError(f"{path} holds a tensor both with and without `_orig_mod.`")
+        raise CheckpointError(
+            f"{path} holds a tensor both with and without `_orig_mod.` or `module.`"
+        )
     return tensors
 
 

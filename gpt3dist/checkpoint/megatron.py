@@ -240,7 +240,12 @@ def to_megatron(checkpoint: Checkpoint, tp: int) -> Target:
         "use_legacy_models": False,
         "ckpt_format": "torch",
     }
-    if checkpoint.config.experts:
+    if experts := checkpoint.config.experts:
+        if checkpoint.config.mlp_bias and (tp > 1 or experts.shared_ffn_hidden_size):
+            raise CheckpointError(
+                "megatron-core allows biases in a model with experts only at tp=1 and without a "
+                "shared expert"
+            )
         args |= {"expert_model_parallel_size": 1, "expert_tensor_parallel_size": tp}
     checkpoint = resized(checkpoint, padded)
     ranks = core_naming(ranks=tp).cut_ranks(checkpoint.config, checkpoint.tensors)

@@ -132,6 +132,15 @@ def test_a_megatron_model_with_rope_and_layernorm_finds_its_family(family, chang
     assert_same_logits(checkpoint, model)
 
 
+def test_experts_with_biases_are_not_split_for_megatron(tmp_path):
+    experts = dataclasses.replace(EXPERTS, shared_ffn_hidden_size=0)
+    checkpoint = in_memory(LLAMA, experts=experts, mlp_bias=True)
+    with pytest.raises(CheckpointError, match="only at tp=1"):
+        export(checkpoint, tmp_path, to="megatron", tp=2)
+    export(checkpoint, tmp_path, to="megatron")
+    assert_same_logits(tmp_path, checkpoint)
+
+
 @pytest.mark.parametrize("to", ["hf", "megatron", "modelscope"])
 def test_a_trait_that_the_format_lacks_is_named(to, tmp_path):
     with pytest.raises(CheckpointError, match=r"residual_multiplier=0\.5"):

@@ -141,11 +141,13 @@ def test_a_stored_head_that_differs_is_used_despite_the_tie(llama, tmp_path):
     assert_same_logits(tmp_path, model)
 
 
-def test_weights_saved_after_torch_compile(llama, tmp_path):
+@pytest.mark.parametrize("ddp", ["", "module."])
+def test_weights_saved_after_torch_compile(llama, ddp, tmp_path):
     model = copy.deepcopy(llama)
     model.model.layers[1] = torch.compile(model.model.layers[1])
     state = torch.compile(model).state_dict()
     assert "_orig_mod.model.layers.1._orig_mod.mlp.up_proj.weight" in state
+    state = {ddp + name: tensor for name, tensor in state.items()}
     save_file(state, saved(llama, tmp_path) / "model.safetensors")
     assert_same_logits(tmp_path, llama)
 

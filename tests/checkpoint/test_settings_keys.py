@@ -59,9 +59,9 @@ def test_every_key_of_lora_config_is_accounted_for():
 def test_a_refused_key_is_named(kind, key, tmp_path):
     value = {"is_causal": False, "per_layer_config": {"0": {}}, "pruned_heads": {"0": [1]}}
     value |= {"layer_norm_elementwise_affine": False}
-    (tmp_path / "config.json").write_text(
-        json.dumps({"model_type": kind, key: value.get(key, True)})
-    )
+    settings = {key: value.get(key, True)}
+    settings = {"text_config": settings} if kind == "gemma3" else settings
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **settings}))
     with pytest.raises(CheckpointError, match=key):
         open_checkpoint(tmp_path)
 

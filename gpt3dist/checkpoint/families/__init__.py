@@ -141,7 +141,7 @@ class Family:
     def settings(self, config: GPT3Config) -> dict[str, Any]:
         """The nearest config.json. Reading it back shows whether it lost anything."""
         activation = min(self.activations, key=lambda n: self.activations[n] != config.activation)
-        fields = vars(config) | {"activation": activation}
+        fields: Fields = vars(config) | {"activation": activation}
         settings = {key.name: fields[name] for name, key in self.keys.items()}
         for name in filter(self.keys.__contains__, BIASES):  # one key may switch on several
             settings[self.keys[name].name] |= fields[name]

@@ -6,11 +6,12 @@ from gpt3dist.checkpoint.families import Settings, gemma3_text
 from gpt3dist.checkpoint.naming import Naming
 
 _TEXT = gemma3_text.FAMILY
+_OUTER = ("model_type", "tie_word_embeddings", "bos_token_id", "eos_token_id")
 _VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def _text_settings(given: Settings) -> Settings:
-    outer = {name: value for name, value in given.items() if value is not None}
+    outer = {key: given[key] for key in _OUTER if given.get(key) is not None}
     return _TEXT.prepare({**(given.get("text_config") or {}), **outer})
 
 

@@ -62,7 +62,12 @@ def test_ranks_start_on_a_python_built_without_memfd_create(monkeypatch):
 def test_nothing_outlives_the_launcher(tmp_path, moment, ending, status, message):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     (scratch := tmp_path / "tmp").mkdir()
-    with python(script, moment, env={"TMPDIR": str(scratch)}, start_new_session=True) as launcher:
+    # A shell's background job inherits an ignored SIGINT.
+    detached = {
+        "start_new_session": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with python(script, moment, env={"TMPDIR": str(scratch)}, **detached) as launcher:
         assert launcher.stdout.readline() == "there\n"
         wait_until(lambda: len(family(launcher.pid)) >= 5)  # rank 0 may load before the last fork
         processes = family(launcher.pid)

@@ -47,3 +47,8 @@ class Int8Matrix(nn.Module):
             return quantize_groups(values, self.group_size)
         values = _in_groups(values, self.group_size)
         return values, to_torch(weight.row_scales()).to(device).expand(values.shape[:2])
+
+
+def matrix_values(matrix: Tensor | Int8Matrix) -> Tensor:
+    """[outputs, inputs] as held: floats, or int8 levels padded to whole groups."""
+    return matrix.values.flatten(1) if isinstance(matrix, Int8Matrix) else matrix

@@ -19,7 +19,7 @@ from gpt3dist.ops.interface import (
     PlanLimits,
 )
 from gpt3dist.ops.reference import TorchBackend, fused
-from gpt3dist.ops.reference.int8 import Int8Matrix
+from gpt3dist.ops.reference.int8 import Int8Matrix, matrix_values
 from gpt3dist.ops.triton.attention import attend
 from gpt3dist.ops.triton.embedding import gather
 from gpt3dist.ops.triton.experts import experts
@@ -59,7 +59,7 @@ class TritonBackend(TorchBackend):
         self, parts: Sequence[Weight], *, gated: bool = False, chunk: int = 0
     ) -> Tensor | Int8Matrix:
         matrix = super().matrix(parts, gated=gated, chunk=chunk)
-        outputs = len(matrix.values if isinstance(matrix, Int8Matrix) else matrix)
+        outputs = len(matrix_values(matrix))
         # The widest output, its activation and the residuals beside them: about three such tensors.
         scratch = 3 * GRAPH_ROWS * outputs * self.activations.itemsize
         self.scratch_bytes = max(self.scratch_bytes, scratch)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt3dist.ops.experts import Experts
-from gpt3dist.ops.reference.int8 import Int8Matrix
+from gpt3dist.ops.reference.int8 import matrix_values
 from gpt3dist.ops.triton.activation import output_width
 from gpt3dist.ops.triton.gpu import Gpu
 from gpt3dist.ops.triton.language import wait_for_inputs
@@ -107,7 +107,7 @@ def route(logits: Tensor, layer: Experts, gpu: Gpu) -> Assignment:
 def experts(x: Tensor, layer: Experts, gpu: Gpu) -> Tensor:
     """This rank's fp32 partial sum. `x` is [rows, hidden], in the type of the activations."""
     (rows, hidden), routed, routing = x.shape, layer.routed, layer.routing
-    up_rows = len(routed.up.values if isinstance(routed.up, Int8Matrix) else routed.up)
+    up_rows = len(matrix_values(routed.up))
     if not rows:
         return x.new_empty(0, hidden, dtype=torch.float32)
     if columns := output_width(up_rows // routing.count, layer.activation):

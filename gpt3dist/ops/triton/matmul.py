@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt3dist.ops.interface import Activation
-from gpt3dist.ops.reference.int8 import Int8Matrix
+from gpt3dist.ops.reference.int8 import Int8Matrix, matrix_values
 from gpt3dist.ops.triton.activation import bias_activation, epilogue, output_width
 from gpt3dist.ops.triton.gpu import Gpu
 from gpt3dist.ops.triton.int8 import quantize
@@ -171,7 +171,7 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     """activation(x @ matrix.T + bias), summed in fp32 and returned in `dtype`, or in `out`."""
-    weight = matrix.values if isinstance(matrix, Int8Matrix) else matrix
+    weight = matrix_values(matrix)
     rows = len(x if isinstance(x, Tensor) else x.update)
     if out is None:
         out = weight.new_empty(rows, output_width(len(weight), activation), dtype=dtype)
@@ -240,11 +240,10 @@ def kernel_matmul(
 ) -> None:
     """With `experts`, `matrix` stacks theirs and `out` has a row for each slot. `x` has one for
     each slot or for each token. `weighted` results are multiplied by their routing weights."""
-    weight, scales, x_scales, group_size = matrix, None, None, 0
+    weight, scales, x_scales, group_size = matrix_values(matrix), None, None, 0
     if isinstance(matrix, Int8Matrix):
-        weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.group_size
+        scales, group_size = matrix.scales.T, matrix.group_size
         x, x_scales = quantize(x, group_size, gpu)
-    assert isinstance(weight, Tensor)
     (rows, width), (outputs, depth) = out.shape, weight.shape
     count = len(experts.counts) if experts else 1
     outputs, typical = (

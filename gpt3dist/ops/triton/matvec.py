@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt3dist.ops.interface import Activation
-from gpt3dist.ops.reference.int8 import Int8Matrix
+from gpt3dist.ops.reference.int8 import Int8Matrix, matrix_values
 from gpt3dist.ops.triton.activation import epilogue
 from gpt3dist.ops.triton.gpu import Gpu
 from gpt3dist.ops.triton.int8 import quantize_groups
@@ -109,7 +109,7 @@ def matvec_kernel(
 
 def suits_matvec(matrix: Tensor | Int8Matrix) -> bool:
     if isinstance(matrix, Int8Matrix):
-        return matrix.group_size.bit_count() == 1 and suits_matvec(matrix.values.flatten(1))
+        return matrix.group_size.bit_count() == 1 and suits_matvec(matrix_values(matrix))
     return matrix.shape[1] <= _MOST_DEPTH
 
 
@@ -127,10 +127,9 @@ def matvec(
     gpu: Gpu,
 ) -> None:
     """Fills `out`, which is [1, width]."""
-    weight, scales, group_size = matrix, None, 1
+    weight, scales, group_size = matrix_values(matrix), None, 1
     if isinstance(matrix, Int8Matrix):
-        weight, scales, group_size = matrix.values.flatten(1), matrix.scales.T, matrix.group_size
-    assert isinstance(weight, Tensor)
+        scales, group_size = matrix.scales.T, matrix.group_size
     (outputs, stride), width = weight.shape, out.shape[1]
     depth = (x if isinstance(x, Tensor) else x.update).shape[1]
     block_depth = max(CACHE_LINE.value, triton.next_power_of_2(stride))

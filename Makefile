@@ -14,7 +14,7 @@ run: .venv/installed
 	$(BIN)/python tools/generate.py $(ARGS)
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 test-wheel: .venv/installed-dev
 	tests/wheel/run $(BIN)/python

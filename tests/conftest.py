@@ -1,11 +1,25 @@
 import contextlib
 import functools
+import os
 
 import pytest
 
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = "random:tiny"
+# A worker takes a whole file, so these go first. Started late, one would run on alone at the end.
+SLOWEST_FILES = "test_interpreter.py", "test_compile.py", "test_self_test.py"
+
+
+def pytest_configure():
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from quick_interpreter import speed_up
+
+        speed_up()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
 
 
 @pytest.fixture(scope="session", params=[GPT2, SMOLLM], ids=["gpt2", "smollm"])

@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from quick_interpreter import speed_up
 
 from gpt3dist.model.config import GPT3Config
 from gpt3dist.model.layout import Shard
@@ -98,6 +99,7 @@ def planted(fault):
 
 def main(**arguments):
     """The self-test's child process, with the fault that $FAULT names."""
+    speed_up()
     with planted(os.environ["FAULT"]):
         child.main(**arguments)
 
@@ -117,6 +119,7 @@ def plant_in_children(patch, fault):
 
 
 if __name__ == "__main__":
+    speed_up()
     verdicts, case = (
         {},
         (Settings(backend="triton", dtype="float32", quantize="q4_k"), Shard(CONFIG)),

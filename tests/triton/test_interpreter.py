@@ -7,6 +7,8 @@ import pytest
 
 from gpt3dist.ops.triton import TritonBackend
 
+pytestmark = pytest.mark.timeout(900)  # each runs a whole suite, whose tests have their own limits
+
 
 def interpret(*arguments):
     result = subprocess.run(

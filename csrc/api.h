@@ -66,7 +66,10 @@ struct Buffer {
     int64_t stride;  // bytes
     int32_t format, width, group_size;
     int32_t outputs_only;  // it has a row for each output of the plan, not for each token
-    int32_t hadamard;      // this and the next two are the consuming Matrix's
+    // The byte in a row at which it has an Outlier (kernels/outlier.h), or 0. Only whole rows can be
+    // written with one.
+    int32_t outlier;
+    int32_t hadamard;  // this and the next two are the consuming Matrix's
     const float* gain;
     const int32_t* order;
 };

@@ -17,6 +17,7 @@ namespace {
 #include "kernels/math.h"
 #include "kernels/formats.h"
 #include "kernels/fetch.h"
+#include "kernels/outlier.h"
 #include "kernels/buffer.h"
 #include "kernels/compressed.h"
 #include "kernels/stored_codes.h"

@@ -62,6 +62,12 @@ INLINE GroupInfo group_info(vi most, uint32_t level_sum) {
     return {scale, scale * int32_t(level_sum), int32_t(-level_sum * 128)};
 }
 
+// A row's Outlier, or null if the buffer has none.
+INLINE Outlier* outlier_of(const Buffer& buffer, int row) {
+    if (!buffer.outlier) return nullptr;
+    return reinterpret_cast<Outlier*>(row_of<char>(buffer, row) + buffer.outlier);
+}
+
 // Writes columns [first, first + count) of any row. Rows of int8 take whole groups.
 struct RowWriter {
     const Buffer buffer;
@@ -148,6 +154,8 @@ private:
     void quantize(int row, float* x, int rows, int64_t gap) const {
         char* const to = row_of<char>(buffer, row);
         const int64_t stride = buffer.stride, group_bytes = groups.padded;
+        for (int r = 0; buffer.outlier && r < rows; r++)
+            *outlier_of(buffer, row + r) = take_outlier(x + r * gap, count);
         for (int group = first_group, done = 0; done < count; done += groups.length(group++)) {
             const int length = groups.length(group), padded = round_up(length, PAD);
             // Padding a group overwrites the start of the next, which is put back afterwards.

@@ -174,7 +174,8 @@ template <class F> void experts_up(Pool* pool, const Op& op, const ExpertsWork& 
             const auto activate = [&](int row, int rows) {
                 for (int r = 0; r < rows; r++) {
                     float* y = x + r * strip;
-                    epilogue(up, y, sums + (row + r) * NR, gap, first, columns);
+                    epilogue(up, y, sums + (row + r) * NR, gap, first, columns,
+                             outlier_of(up.in, row + r));
                     const float weight = block.assignments[row + r].weight;
                     for (int i = 0; i < columns; i += W) store(y + i, load(y + i) * weight);
                     if (!bank.squares) continue;

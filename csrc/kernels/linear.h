@@ -166,9 +166,15 @@ INLINE void write_exact(const Buffer& out, int row, int first, int count, const 
         else store_exact_sum(reinterpret_cast<float*>(to) + i, load<vd>(sums + 2 * i));
 }
 
-// Bias and activation of one row of a strip, whose panels' sums are `gap` floats apart. A gated
-// matrix's gate and up panels alternate.
-INLINE void epilogue(const Op& op, float* x, const float* sums, int64_t gap, int first, int count) {
+// Outlier, bias and activation of one row of a strip, whose panels' sums are `gap` floats apart.
+// A gated matrix's gate and up panels alternate. `outlier` is the row's, or null.
+INLINE void epilogue(const Op& op, float* x, float* sums, int64_t gap, int first, int count,
+                     const Outlier* outlier) {
+    if (outlier && outlier->value) {
+        const int halves = op.matrix.gated ? 2 : 1;
+        add_outlier(op.matrix, *outlier, first / NR * halves, ceil_div(count, NR) * halves, sums,
+                    gap);
+    }
     const float* bias = op.bias ? op.bias + first : nullptr;
     const int outputs = op.matrix.outputs;
     const auto apply = [&](int panels_each, auto activate) LAMBDA {

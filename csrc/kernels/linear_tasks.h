@@ -66,7 +66,8 @@ void linear_in(Pool* pool, const Op& op, int rows, const LoraRows* lora) {
                 else
                     epilogue(op,
                              direct ? row_of(op.out, first_row + row + r) + first : x + r * strip,
-                             sums + (row + r) * NR, gap, first, columns);
+                             sums + (row + r) * NR, gap, first, columns,
+                             outlier_of(op.in, first_row + row + r));
             if (!EXACT && !direct) write(first_row + row, x, count, strip);
         };
         // Adapters are added for the whole job at once, and its rows are finished after that.

@@ -91,11 +91,13 @@ template <int VECTORS> INLINE void hadamard_lanes(vf (&x)[VECTORS]) {
     butterflies(x);
 }
 
+constexpr int HADAMARD_BLOCK = 64;
+
 // Calls body(Constant<N>, first) for the blocks of a padded group: long ones while they fit.
 template <class Body> INLINE void for_blocks(int padded, Body body) {
-    constexpr int LONG = 64;
     int first = 0;
-    for (; first + LONG <= padded; first += LONG) body(Constant<LONG>{}, first);
+    for (; first + HADAMARD_BLOCK <= padded; first += HADAMARD_BLOCK)
+        body(Constant<HADAMARD_BLOCK>{}, first);
     for (; first < padded; first += PAD) body(Constant<PAD>{}, first);
 }
 

@@ -309,6 +309,32 @@ def test_int4_rounds_as_finely_as_its_bits_allow_on_every_instruction_set(isa):
         assert np.mean((found - floats) ** 2) < allowed
 
 
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("inputs", [37, 64, 1100])  # short blocks, a long one, two groups
+def test_a_massive_activation_leaves_the_rest_of_its_int8_row_precise(isa, inputs):
+    rng, ops = (
+        np.random.default_rng(inputs),
+        NativeBackend("float32", "int8", ThreadPool(2, False, isa)),
+    )
+    weight = random_weight("float", (75, inputs), rng)
+    matrix, rest = ops.matrix([weight]), rng.normal(size=(inputs, inputs)).astype("float32")
+    np.fill_diagonal(rest, 0)
+    massive = np.diag(rng.choice([-1e3, 1e3], inputs)).astype("float32")  # each input in turn
+    alone, both = multiplied(ops, matrix, massive), multiplied(ops, matrix, massive + rest)
+    for found, x in (alone, massive), (both - alone, rest):
+        expected = x @ weight.values.T
+        errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert errors.max() < 0.02
+
+
+@pytest.mark.parametrize("model", [DENSE, EXPERTS])
+def test_int8_rows_with_and_without_a_massive_activation_keep_their_bits_everywhere(model):
+    tensors = weights(model)
+    tensors["word_embeddings.weight"][::3, 70] = 30
+    expected = run(program(model, TorchBackend(), tensors=tensors), 70)
+    assert error(check_same_bits(model, tensors, "int8"), expected) < 0.04
+
+
 def test_calibration_spares_inputs_that_are_large():
     tensors = weights(TIED)
     for key, values in tensors.items():

@@ -48,7 +48,7 @@ class Buffer(Structure):
     _fields_ = fields(
         (c_void_p, "data"),
         (c_int64, "stride"),
-        (c_int32, "format width group_size outputs_only hadamard"),
+        (c_int32, "format width group_size outputs_only outlier hadamard"),
         (c_void_p, "gain order"),
     )
 

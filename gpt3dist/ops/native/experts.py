@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, addressof, c_float, c_int32, c_void_p
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from gpt3dist.ops.experts import Experts, ExpertWeights
 from gpt3dist.ops.interface import ACTIVATIONS
 from gpt3dist.ops.native import abi
 from gpt3dist.ops.native.stored import address
-from gpt3dist.ops.native.tape import Rows, Slot, Tape
+from gpt3dist.ops.native.tape import Rows, Slot, Tape, input_form
 from gpt3dist.ops.native.weights import Packed, Packer
 from gpt3dist.ops.weight import Weight
 
@@ -85,9 +86,8 @@ def _bank(weights: ExpertWeights, kind: abi.Format, calibrating: bool) -> _Bank:
         for packed in (weights.up, weights.down)
     )
     layouts = (
-        Slot(
-            matrix.inputs, False, kind, matrix.group_size, bool(matrix.hadamard), matrix.gain
-        ).buffer()
+        # `experts_up` applies each expert's own order.
+        replace(Slot(matrix.inputs, False, *input_form(kind, matrix)), order=None).buffer()
         for matrix in (up[0], down[0])
     )
     bank = _Bank(up, down, address(weights.up_bias), address(weights.down_bias), *layouts)

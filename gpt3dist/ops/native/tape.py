@@ -30,16 +30,21 @@ class Slot:
     hadamard: bool = False
     gain: int | None = None  # this and `order` are addresses; see Matrix in csrc/api.h
     order: int | None = None
+    outlier: bool = False  # each row ends with one; see csrc/kernels/outlier.h
     memory: Bytes | None = None
     row_bytes: int = 0  # when it is a part of wider rows
 
     @property
     def stride(self) -> int:
+        # An odd number of cache lines spreads a tile's rows over the cache's sets. The last line
+        # leaves room for an outlier.
+        return self.row_bytes or round_up(self._used_bytes, 128) + 64
+
+    @property
+    def _used_bytes(self) -> int:
         groups = -(-self.width // self._group_size)
         size = groups * round_up(self._group_size, PAD) * _ELEMENT_BYTES[self.format]
-        size += groups * GROUP_INFO_BYTES if self.format == Format.I8 else 0
-        # An odd number of cache lines spreads a tile's rows over the cache's sets.
-        return self.row_bytes or round_up(size, 128) + 64
+        return size + (groups * GROUP_INFO_BYTES if self.format == Format.I8 else 0)
 
     @property
     def _group_size(self) -> int:
@@ -47,8 +52,9 @@ class Slot:
 
     def buffer(self) -> abi.Buffer:
         data = None if self.memory is None else self.memory.ctypes.data
-        layout = self.format, self.width, self._group_size, self.outputs_only, self.hadamard
-        return abi.Buffer(data, self.stride, *layout, self.gain, self.order)
+        layout = self.format, self.width, self._group_size, self.outputs_only
+        outlier = self._used_bytes if self.outlier else 0
+        return abi.Buffer(data, self.stride, *layout, outlier, self.hadamard, self.gain, self.order)
 
     def array(self, plan: Plan) -> np.ndarray:
         """A view of this step's float rows."""
@@ -79,8 +85,17 @@ class Rows:
         return self.plain
 
     def encode(self, kind: Format, matrix: abi.Matrix) -> Slot:
-        form = kind, matrix.group_size, bool(matrix.hadamard), matrix.gain, matrix.order
+        form = input_form(kind, matrix)
         return self.encoded.setdefault(form, Slot(self.width, self.outputs_only, *form))
+
+
+def input_form(
+    kind: Format, matrix: abi.Matrix
+) -> tuple[Format, int, bool, int | None, int | None, bool]:
+    """The fields of the Slot that a matmul reads, from `format` on."""
+    # No rank has the whole row of an exact matrix. Under 4 bits, the weights' own error prevails.
+    outlier = matrix.format == Format.I8 and bool(matrix.hadamard) and not matrix.exact
+    return kind, matrix.group_size, bool(matrix.hadamard), matrix.gain, matrix.order, outlier
 
 
 @dataclass
@@ -147,7 +162,7 @@ def _lower(
         alone = len(encoded) == 1 and not value.plain and not value.exact
         if encoded and kind == OpKind.ADD_NORM and name == "out":
             writes[name], plain_name = encoded.pop(0), "out_f32"
-        elif alone and kind in _WRITE_ANY_FORM and not encoded[0].order:
+        elif alone and kind in _WRITE_ANY_FORM and not (encoded[0].order or encoded[0].outlier):
             writes[name] = encoded.pop()
         for slot in encoded:  # an ADD_NORM without a norm only changes the format
             conversions += [

@@ -223,7 +223,9 @@ def _vector_bytes(matrix: abi.Matrix) -> int:
 def _smoothing_gain(hidden: np.ndarray) -> np.ndarray:
     """SmoothQuant scaling: shares each channel's spread evenly between inputs and weights."""
     spread = hidden.std(0)
-    return np.sqrt(np.maximum(spread / (np.median(spread) + 1e-20), 0.1))
+    # np.median would import numpy.ma, which takes a hundredth of a second of every start.
+    median = np.sort(spread)[(len(spread) - 1) // 2 : len(spread) // 2 + 1].mean()
+    return np.sqrt(np.maximum(spread / (median + 1e-20), 0.1))
 
 
 def _input_gain(squares: np.ndarray, group_size: int) -> np.ndarray:

@@ -51,7 +51,6 @@ class Engine:
         try:
             try:
                 self.checkpoint = open_checkpoint()
-                self.facts = _facts(self.checkpoint)  # first, while a supervisor is still starting
                 self._load(settings, speculate)
                 self.loop = self._start_loop(speculate)
             except Exception as error:
@@ -118,12 +117,22 @@ class Engine:
 
     def _load(self, settings: Settings, speculate: bool) -> None:
         if settings.draft is None:
-            return self.executor.load(settings, self._first_load(settings))
+            return self.executor.load(settings, self._first_load(settings), self._read_facts)
         from gpt3dist.runtime.draft_model import DraftModel, open_draft
 
         draft = open_draft(settings, self.checkpoint, speculate)
-        self.executor.load(settings, self._first_load(settings))
+        self.executor.load(settings, self._first_load(settings), self._read_facts)
         self.executor.draft_model = DraftModel(draft, self.executor)
+
+    def _read_facts(self) -> None:
+        """Parsing a tokenizer takes one core for a tenth of a second or more."""
+        checkpoint = self.checkpoint
+        config, tokenizer = checkpoint.config, checkpoint.load_tokenizer()
+        eos_ids, bos_id = checkpoint.ends_and_begin()
+        sizes, has_experts = (config.vocab_size, config.max_positions), config.experts is not None
+        self.facts = ModelFacts(
+            *sizes, eos_ids, bos_id, checkpoint.generation, tokenizer, has_experts
+        )
 
     def _start_loop(self, speculate: bool) -> "Loop | FrontEnd":
         self.stepper = loop = Loop(self.executor, speculate, self.executor.worker.adopt_thread)
@@ -181,10 +190,3 @@ def start_engine(settings: Settings, speculate: bool, replicas: int = 1) -> Engi
 
         executor = MultiProcessExecutor(settings)
     return Engine(settings, speculate, executor, settings.open_checkpoint)
-
-
-def _facts(checkpoint: "Checkpoint") -> ModelFacts:
-    config, tokenizer = checkpoint.config, checkpoint.load_tokenizer()
-    eos_ids, bos_id = checkpoint.ends_and_begin()
-    sizes, has_experts = (config.vocab_size, config.max_positions), config.experts is not None
-    return ModelFacts(*sizes, eos_ids, bos_id, checkpoint.generation, tokenizer, has_experts)

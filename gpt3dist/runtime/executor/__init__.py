@@ -52,8 +52,16 @@ class InProcessExecutor(Executor):
         self.pids = [os.getpid()]  # by rank
         self._in_flight = deque[np.ndarray]()  # plans that have been sent, oldest first
 
-    def load(self, asked: Settings, checkpoint: "Checkpoint") -> None:
-        """Resolve the `auto` settings, size the KV cache, and load every rank's shard."""
+    def load(
+        self,
+        asked: Settings,
+        checkpoint: "Checkpoint",
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Resolve the `auto` settings, size the KV cache, and load every rank's shard.
+
+        `meanwhile` runs once the other ranks have begun to load, and before this one does.
+        """
         # Imported here, so that the supervisor is already starting meanwhile.
         from gpt3dist.model.work import StepWeights
         from gpt3dist.runtime import sizing
@@ -65,6 +73,7 @@ class InProcessExecutor(Executor):
         room = sizing.plan_capacity(settings, config, self.info)
         self.capacity, rendezvous = self._agree(checkpoint, room)
         try:
+            meanwhile()
             worker.load(checkpoint, self.capacity, rendezvous)
             self._wait_until_ready()
         except BaseException:

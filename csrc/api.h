@@ -66,8 +66,8 @@ struct Buffer {
     int64_t stride;  // bytes
     int32_t format, width, group_size;
     int32_t outputs_only;  // it has a row for each output of the plan, not for each token
-    // The byte in a row at which it has an Outlier (kernels/outlier.h), or 0. Only whole rows can be
-    // written with one.
+    // The byte in a row at which it has an Outlier (kernels/outlier.h), or 0. Only whole rows can
+    // be written with one.
     int32_t outlier;
     int32_t hadamard;  // this and the next two are the consuming Matrix's
     const float* gain;

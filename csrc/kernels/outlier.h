@@ -50,17 +50,15 @@ __attribute__((noinline)) void add_outlier(const Matrix& matrix, const Outlier o
     const GroupInfo info{outlier.value / __builtin_sqrtf(size), 0, within ? 0 : -128 * size};
     const char* steps = matrix.data + first_panel * panels.bytes + group * panels.group_bytes;
     for (; count--; steps += panels.bytes, sums += gap) {
-        const auto vector_at = [&](int step, int v) LAMBDA {
-            return steps + (step * NV + v) * 4 * W;
-        };
+        const auto vector_at = [&](int step, int v)
+                                   LAMBDA { return steps + (step * NV + v) * 4 * W; };
         vi products[1][NV];
         UNROLL for (int v = 0; v < NV; v++) products[0][v] = Int8::start(info);
         for (int i = 0; i < size; i += PAD) {
             const int first_step = (input - within + i) / Int8::INPUTS;
-            multiply_add<Int8>(products, HADAMARD_SIGNS.rows[within] + i, 0,
-                               Constant<PAD / Int8::INPUTS>{}, [&](int step, int v) LAMBDA {
-                                   return vector_at(first_step + step, v);
-                               });
+            multiply_add<Int8>(
+                products, HADAMARD_SIGNS.rows[within] + i, 0, Constant<PAD / Int8::INPUTS>{},
+                [&](int step, int v) LAMBDA { return vector_at(first_step + step, v); });
         }
         UNROLL for (int v = 0; v < NV; v++) {
             const vf scales = load(vector_at(group_steps, v));

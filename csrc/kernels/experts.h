@@ -311,7 +311,9 @@ void experts(Pool* pool, const Op& op, int rows) {
         if (bank->up && max(bank->up->format, bank->down->format) == COMPRESSED)
             format = COMPRESSED;
     with_matmul_format(format, [&](auto f) {
-        experts_up<decltype(f)>(pool, op, work);
-        experts_down<decltype(f)>(pool, op, work, rows);
+        if constexpr (!__is_same(decltype(f), Int4)) {  // experts have no draft
+            experts_up<decltype(f)>(pool, op, work);
+            experts_down<decltype(f)>(pool, op, work, rows);
+        }
     });
 }

@@ -275,4 +275,4 @@ class RowParallel:
         """The all-reduced matmul, and its bias, which is added once together with the residual."""
         if bank := self.adapters.bank(self.path):
             return ops.lora_row_parallel(x, self.weight, bank, self.group, outputs_only), self.bias
-        return ops.reduce(ops.partial_linear(x, self.weight), self.group), self.bias
+        return ops.row_parallel(x, self.weight, self.group), self.bias

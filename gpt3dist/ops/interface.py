@@ -213,6 +213,9 @@ class Backend(Protocol):
     def partial_linear(self, x: Rows, matrix: Matrix) -> Rows:
         """A matmul with an fp32 result: a row-parallel layer's term, or a replicated layer."""
 
+    def row_parallel(self, x: Rows, matrix: Matrix, group: Group) -> Rows:
+        """The all-reduce of `partial_linear`. Only `add_norm` or `normalize` may read it."""
+
     def experts(self, x: Rows, layer: Experts) -> Rows:
         """Routing, and this rank's term of the weighted sum of each row's experts."""
 
@@ -236,7 +239,7 @@ class Backend(Protocol):
     def lora_row_parallel(
         self, x: Rows, matrix: Matrix, bank: Any, group: Group, outputs_only: bool
     ) -> Rows:
-        """The all-reduce of `partial_linear`, plus B A x of each row's adapter."""
+        """`row_parallel`, plus B A x of each row's adapter."""
 
     def reduce(self, partial: Rows, group: Group) -> Rows:
         """The all-reduce of the ranks' partial sums."""

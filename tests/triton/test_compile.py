@@ -17,11 +17,12 @@ from gpt3dist.checkpoint import open_checkpoint
 from gpt3dist.model.experts_config import ExpertsConfig
 from gpt3dist.model.layout import Shard, canonical_tensors
 from gpt3dist.model.transformer import Transformer
-from gpt3dist.ops.interface import PlanLimits, SingleRank
+from gpt3dist.ops.interface import Norm, PlanLimits, SingleRank
 from gpt3dist.ops.lora import LoraShape, LowRank
 from gpt3dist.ops.selection import NEUTRAL_RECORD, SamplingMetadata, Survivors
 from gpt3dist.ops.triton import TritonBackend, backend, selection
 from gpt3dist.ops.triton.placeholders import fill_in
+from gpt3dist.ops.weight import Weight
 
 from .kernels.test_packed import stored
 from .plans import make_plan
@@ -111,7 +112,7 @@ def test_a_layer_of_llama_8b(compiled):
         return counts[1] - counts[0]
 
     assert launches(ONE_ROW) == {"matvec": 4, "decode_attention": 1}
-    assert launches(BATCH) == {"add_norm": 2, "matmul": 4, "decode_attention": 1}
+    assert launches(BATCH) == {"matmul": 4, "decode_attention": 1}
     assert launches(BEAMS_AND_A_PROMPT)["prefill_attention"] == 2
     for kernel in set(compiled):
         assert not spilled_bytes(kernel), kernel.name
@@ -142,6 +143,19 @@ def test_packed_weights(compiled, name):
         ops.linear(torch.empty(rows, 4096, dtype=torch.bfloat16), matrix, None, "swiglu")
     ops.embedding(SimpleNamespace(tokens=torch.empty(1, dtype=torch.int32)), matrix, 0)
     assert names(compiled) == {"packed_matvec": 1, "matmul": 1, "dequantize": 1}
+    assert not any(map(spilled_bytes, compiled))
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "q4_k"), (torch.float32, None)])
+def test_other_weights_around_a_split_norm(compiled, dtype, name):
+    ops, x = TritonBackend(dtype, name, "cpu"), torch.empty(16, 4096)
+    down, up = (
+        ops.matrix([stored(name, outputs, 4096) if name else Weight("float", x[[0] * outputs])])
+        for outputs in (4096, 64)
+    )
+    update = ops.row_parallel(x, down, SingleRank())
+    ops.linear(ops.add_norm(update, None, x, Norm(x[0], None, 1e-5, True))[0], up, None, "swiglu")
+    assert names(compiled) == {"matmul": 2}
     assert not any(map(spilled_bytes, compiled))
 
 

@@ -106,6 +106,9 @@ class NativeBackend:
     def partial_linear(self, x: Rows, matrix: Packed) -> Rows:
         return self.linear(x, matrix, None, None)
 
+    def row_parallel(self, x: Rows, matrix: Packed, group: Group) -> Rows:
+        return self.reduce(self.partial_linear(x, matrix), group)
+
     def experts(self, x: Rows, layer: Experts) -> Rows:
         self._recording.has_experts = True
         kind = self._input_format(layer.routed.up[0].matrix)

@@ -146,6 +146,9 @@ class TorchBackend:
         slots = slots_of(plan) if self.lora.applies_to(plan) else ()
         self.lora_rows = [rows_by_slot(each, self.device) for each in slots]
 
+    def row_parallel(self, x: Tensor, matrix: TorchMatrix, group: Group) -> Tensor:
+        return self.reduce(self.partial_linear(x, matrix), group)
+
     def reduce(self, partial: Tensor, group: Group) -> Tensor:
         if group.size > 1:
             partial = partial.float()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -31,18 +32,31 @@ from gpt3dist.ops.triton.experts import experts
 from gpt3dist.ops.triton.gpu import describe
 from gpt3dist.ops.triton.language import INTERPRETED
 from gpt3dist.ops.triton.lora import TileBuffer, add_lora, cut_tiles
-from gpt3dist.ops.triton.matmul import linear
+from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS, linear, linear_into_norm, row_count
 from gpt3dist.ops.triton.norm import AddNorm, add_norm
 from gpt3dist.ops.triton.program import GRAPH_OUTPUTS, GRAPH_ROWS, GraphProgram
+from gpt3dist.ops.triton.split_norm import HalfNormed
 from gpt3dist.ops.weight import Weight
 
 _HEAD_ROWS = 16  # cuBLAS has a slower kernel for logits whose rows are not aligned
 
 
+class Matmul(NamedTuple):
+    """x @ matrix.T, not yet computed."""
+
+    x: Tensor
+    matrix: TorchMatrix
+
+
+Normed: TypeAlias = AddNorm | HalfNormed | Tensor
+
+
 class TritonBackend(TorchBackend):
     """Residuals, partial sums and logits are fp32; other activations have the weights' type.
 
-    The norm of a single row is handed on as an `AddNorm`, which the next matmul computes.
+    The norm of a single row is handed on as an `AddNorm`, which the next matmul computes. For a few
+    rows on one rank, a row-parallel layer is handed on as a `Matmul`, which `add_norm` launches
+    together with the first half of an RMSNorm.
     """
 
     group: Group  # known once the model has run
@@ -93,7 +107,7 @@ class TritonBackend(TorchBackend):
 
     def linear(
         self,
-        x: AddNorm | Tensor,
+        x: Normed,
         matrix: TorchMatrix,
         bias: Tensor | None,
         activation: Activation | None,
@@ -103,9 +117,18 @@ class TritonBackend(TorchBackend):
     def partial_linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         return linear(x, matrix, None, None, torch.float32, self.gpu)
 
+    def row_parallel(  # type: ignore[override]
+        self, x: Tensor, matrix: TorchMatrix, group: Group
+    ) -> Matmul | Tensor:
+        # Rows that are not yet normalized could overflow fp16, and W8A8 rounds them in a launch.
+        plain = self.dtype != torch.float16 and not isinstance(matrix, Int8Matrix)
+        if plain and group.size == 1 and 1 < len(x) <= SMALL_BATCH_ROWS:
+            return Matmul(x.to(self.dtype), matrix)
+        return super().row_parallel(x, matrix, group)
+
     def lora_linear(
         self,
-        x: AddNorm | Tensor,
+        x: Normed,
         matrix: TorchMatrix,
         bias: Tensor | None,
         activation: Activation | None,
@@ -153,18 +176,24 @@ class TritonBackend(TorchBackend):
 
     def add_norm(  # type: ignore[override]
         self,
-        update: Tensor,
+        update: Matmul | Tensor,
         bias: Tensor | None,
-        residual: AddNorm | Tensor | None,
+        residual: Normed | None,
         norm: Norm | None,
         scale: float = 1.0,
-    ) -> tuple[AddNorm | Tensor, Tensor]:
-        total = torch.empty_like(update, dtype=torch.float32)
+    ) -> tuple[Normed, Tensor]:
         residual = None if residual is None else self._rows(residual)
+        splits = norm and norm.rms and norm.bias is None
+        if isinstance(update, Matmul) and residual is not None and norm and splits:
+            half = linear_into_norm(*update, bias, residual, scale, norm, self.gpu)
+            return half, half.total
+        update = self._rows(update)
+        total = torch.empty_like(update, dtype=torch.float32)
         x = AddNorm(update, bias, residual, total, norm, scale)
         return x if len(update) == 1 and norm else self._rows(x), total
 
-    def normalize(self, x: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+    def normalize(self, x: Matmul | Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        x = self._rows(x)
         total = torch.empty_like(x, dtype=torch.float32)
         return add_norm(AddNorm(x, bias, None, total, norm), torch.float32, self.gpu)
 
@@ -181,25 +210,25 @@ class TritonBackend(TorchBackend):
             context = attend(batch, qkv, spec, self.activations, self.gpu)
         return fused.gated(self.take_outputs(batch, context) if outputs_only else context, gate)
 
-    def experts(self, x: AddNorm | Tensor, layer: Experts) -> Tensor:
+    def experts(self, x: Normed, layer: Experts) -> Tensor:
         terms = GRAPH_ROWS * layer.routing.top_k * layer.router.shape[1] * 4  # before their sum
         self.scratch_bytes = max(self.scratch_bytes, 2 * terms)
         return experts(self._rows(x).to(self.activations), layer, self.gpu)
 
-    def take_outputs(self, batch: Batch, x: AddNorm | Tensor) -> Tensor:
+    def take_outputs(self, batch: Batch, x: Normed) -> Tensor:
         x = self._rows(x)
         return x if batch.all_outputs else gather(x, batch.step.outputs, x.dtype)
 
     def logits(
         self,
-        x: AddNorm | Tensor,
+        x: Normed,
         table: Tensor | PackedMatrix,
         group: Group,
         sizes: Sequence[int],
         head: Head = PLAIN_HEAD,
     ) -> Tensor:
         """Those of a step that could have a graph end in one buffer, which all graphs share."""
-        rows, whole = len(x if isinstance(x, Tensor) else x.update), group.size == 1
+        rows, whole = row_count(x), group.size == 1
         if self._logits is None:
             width = len(table) if whole else sum(sizes)
             self._logits = self.empty((GRAPH_OUTPUTS, width))
@@ -234,7 +263,11 @@ class TritonBackend(TorchBackend):
         """Once every graph has been destroyed."""
         self._logits = None
 
-    def _rows(self, x: AddNorm | Tensor) -> Tensor:
+    def _rows(self, x: Matmul | Normed) -> Tensor:
+        if isinstance(x, Matmul):
+            return self.partial_linear(*x)
+        if isinstance(x, HalfNormed):  # its reader is no plain matmul
+            x = AddNorm(x.total, None, None, torch.empty_like(x.total), x.norm)
         return x if isinstance(x, Tensor) else add_norm(x, self.activations, self.gpu)
 
 

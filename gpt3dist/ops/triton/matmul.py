@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpt3dist.ops.interface import Activation
+from gpt3dist.ops.interface import Activation, Norm
 from gpt3dist.ops.reference.int8 import Int8Matrix, TorchMatrix, matrix_values
 from gpt3dist.ops.reference.packed import PackedMatrix
 from gpt3dist.ops.triton.activation import bias_activation, epilogue, output_width
@@ -18,11 +18,19 @@ from gpt3dist.ops.triton.matvec import matvec, suits_matvec
 from gpt3dist.ops.triton.norm import AddNorm, add_norm
 from gpt3dist.ops.triton.packed import Packing, dequantize, dequantize_tile, packing
 from gpt3dist.ops.triton.packed_matvec import packed_matvec, suits_packed_matvec
+from gpt3dist.ops.triton.split_norm import (
+    HalfNormed,
+    ResidualSum,
+    RowSquares,
+    add_residual,
+    load_squares,
+)
 
 # Float matmuls of up to this many rows use our kernel. tools/gpu_check.py times it against cuBLAS.
 SMALL_BATCH_ROWS = 16
 # Past this many rows, packed weights are dequantized once, for cuBLAS, instead of for each tile.
 PACKED_ROWS = 128
+_COLUMNS = 64  # of a tile, except for int8 prompts
 _STAGED_BYTES = 88 * 1024  # of tiles in flight; a program has 99 KiB on any GPU since Ampere
 
 
@@ -77,6 +85,8 @@ def matmul_kernel(
     partials: tl.tensor,  # fp32 [tiles, SPLITS, BLOCK_COLUMNS, BLOCK_ROWS]
     counters: tl.tensor,  # [tiles]
     rows: tl.tensor,
+    norm: RowSquares,  # if `x` is a HalfNormed's `gained`
+    summed: ResidualSum,  # if `out` is to be a HalfNormed's `total`
     counts: tl.tensor,  # this and the next five are for experts: see `Assignment`
     slots: tl.tensor,
     factors: tl.tensor,  # [rows * top_k] routing weights, by which the results are multiplied
@@ -132,6 +142,8 @@ def matmul_kernel(
             bias += expert * OUTPUTS
     x_row, live = (row // SLOTS_PER_INPUT).to(tl.int64)[None, :], row_live[None, :]
     x += x_row * DEPTH + lane[:, None]
+    if norm is not None:  # asked for before the loop, and needed only after it
+        squares = load_squares(norm, row[:, None], row_live[:, None])
     total = tl.full((BLOCK_COLUMNS, BLOCK_ROWS), 0.0, tl.float32)
     for done in tl.range(SHARE, num_stages=STAGES):  # asked for here, scales are pipelined too
         step = first + done
@@ -163,6 +175,8 @@ def matmul_kernel(
         total = tl.load(partials, cache_modifier=".cg")
         for split in tl.static_range(1, SPLITS):
             total += tl.load(partials + split * SIZE, cache_modifier=".cg")
+    if norm is not None:
+        total *= tl.rsqrt(tl.sum(squares, 1) / DEPTH + norm.epsilon)[None, :]
     if GATED:
         gate, up = total.T.reshape(BLOCK_ROWS, COLUMNS, 2).split()
     else:
@@ -171,12 +185,18 @@ def matmul_kernel(
     result = epilogue(gate, up, bias, column, WIDTH, ACTIVATION, GATED)
     if factors is not None:
         result *= tl.load(factors + row, row_live, 0.0)[:, None]
+    if summed is not None:
+        result = add_residual(result, summed, row[:, None], column, row_live[:, None], WIDTH)
     target = out + row[:, None].to(tl.int64) * WIDTH + column
     tl.store(target, result, row_live[:, None] & (column < WIDTH))
 
 
+def row_count(x: AddNorm | HalfNormed | Tensor) -> int:
+    return len(x if isinstance(x, Tensor) else x.total)
+
+
 def linear(
-    x: AddNorm | Tensor,
+    x: AddNorm | HalfNormed | Tensor,
     matrix: TorchMatrix,
     bias: Tensor | None,
     activation: Activation | None,
@@ -185,10 +205,12 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     """activation(x @ matrix.T + bias), summed in fp32 and returned in `dtype`, or in `out`."""
-    weight = matrix_values(matrix)
-    rows = len(x if isinstance(x, Tensor) else x.update)
+    weight, rows = matrix_values(matrix), row_count(x)
     if out is None:
         out = weight.new_empty(rows, output_width(len(weight), activation), dtype=dtype)
+    if isinstance(x, HalfNormed):
+        kernel_matmul(x.gained, matrix, bias, activation, out, gpu, norm=x.row_squares())
+        return out
     if rows == 1 and weight.numel():
         if not isinstance(matrix, PackedMatrix) and suits_matvec(matrix):
             matvec(x, matrix, bias, activation, out, gpu)
@@ -209,6 +231,24 @@ def linear(
         floats = matrix if isinstance(matrix, Tensor) else dequantize(matrix, inputs)
         library_matmul(x, floats, bias, activation, out, gpu)
     return out
+
+
+def linear_into_norm(
+    x: Tensor,
+    matrix: TorchMatrix,
+    bias: Tensor | None,
+    residual: Tensor,
+    scale: float,
+    norm: Norm,
+    gpu: Gpu,
+) -> HalfNormed:
+    """Begins the RMSNorm of (x @ matrix.T + bias) * scale + residual, for `linear` to finish."""
+    rows, width = residual.shape
+    total = torch.empty_like(residual, dtype=torch.float32)
+    gained, squares = x.new_empty(rows, width), total.new_empty(rows, triton.cdiv(width, _COLUMNS))
+    summed = ResidualSum(residual, float(scale), norm.weight, gained, squares)
+    kernel_matmul(x, matrix, bias, None, total, gpu, summed=summed)
+    return HalfNormed(total, norm, gained, squares)
 
 
 def library_matmul(
@@ -239,7 +279,7 @@ def matmul_tiling(
         # An int8 prompt is bound by arithmetic, and large tiles load each operand half as often.
         block_rows, columns, splits = 128, 128, 1
     else:  # bound by memory: split-K gives each multiprocessor up to two programs that load
-        block_rows, columns = min(64, max(16, triton.next_power_of_2(rows))), 64
+        block_rows, columns = min(64, max(16, triton.next_power_of_2(rows))), _COLUMNS
         tiles = triton.cdiv(rows, block_rows) * triton.cdiv(outputs, columns)
         most = max(1, min(8, 2 * gpu.multiprocessors // tiles, depth // (4 * step)))
         splits = 1 << most.bit_length() - 1  # a power of two divides common depths evenly
@@ -257,6 +297,8 @@ def kernel_matmul(
     gpu: Gpu,
     experts: Assignment | None = None,
     weighted: bool = False,
+    norm: RowSquares | None = None,
+    summed: ResidualSum | None = None,
 ) -> None:
     """With `experts`, `matrix` stacks theirs and `out` has a row for each slot. `x` has one for
     each slot or for each token. `weighted` results are multiplied by their routing weights."""
@@ -289,7 +331,8 @@ def kernel_matmul(
         partials = out.new_empty(*grid, tiling.columns, tiling.rows, dtype=torch.float32)
     block_step = max(32, triton.next_power_of_2(tiling.depth))  # the least depth of an int8 dot
     matmul_kernel[grid](
-        *(x, x_scales, weight, scales, packed, bias, out, partials, gpu.counters, rows, *routed),
+        *(x, x_scales, weight, scales, packed, bias, out, partials, gpu.counters, rows),
+        *(norm, summed, *routed),
         *(activation, outputs, width, depth, tiling.depth, tiling.rows, tiling.columns),
         *(block_step, tiling.stages, tiling.splits, tiling.prefetched * gpu.overlap),
         num_warps=tiling.warps,

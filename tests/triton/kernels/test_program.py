@@ -57,12 +57,13 @@ def test_buckets_are_replayed_on_new_plans(config, dtype):
     ],
     ids=str,
 )
-def test_residual_layouts_whose_norms_run_inside_a_matmul(settings):
-    shard = Shard(dataclasses.replace(GPT, **settings))
+@pytest.mark.parametrize(("rows", "normalization"), [(1, "layernorm"), (2, "rmsnorm")])
+def test_residual_layouts_whose_norms_run_inside_a_matmul(settings, rows, normalization):
+    shard = Shard(dataclasses.replace(GPT, normalization=normalization, **settings))
     program, twin = (
         build(ops, shard)[0] for ops in (TritonBackend(F32, None, DEVICE), TorchBackend())
     )
-    plan = make_plan([(0, 1, [0])])
+    plan = make_plan([(0, 1, [page]) for page in range(rows)])
     assert_close(program.run(plan).values, twin.run(plan).values)
 
 

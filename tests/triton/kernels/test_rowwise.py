@@ -10,6 +10,7 @@ from gpt3dist.ops.reference.int8 import quantize_groups
 from gpt3dist.ops.triton import TritonBackend
 from gpt3dist.ops.triton.int8 import quantize
 from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS
+from gpt3dist.ops.triton.split_norm import HalfNormed
 from gpt3dist.ops.weight import Weight
 
 from .twins import BF16, DEVICE, F16, F32, assert_close, moved, quiet, random_norm
@@ -97,6 +98,39 @@ def test_one_row_is_normed_inside_its_matmul(rms):
         results.append((y, total.clone(), ops.add_norm(total, None, x, None)[1]))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantization", "rows", "width", "activation", "rms"),
+    [
+        (F32, None, 2, 150, "swiglu", True),  # three column tiles, the last partly filled
+        (BF16, None, SMALL_BATCH_ROWS, 64, None, True),
+        (F32, "int4", 3, 128, "gelu", True),
+        (F16, None, 3, 64, None, True),  # this and the next are not split
+        (F32, None, 3, 64, None, False),
+    ],
+)
+def test_a_few_rows_are_normed_by_the_matmuls_on_both_sides(
+    dtype, quantization, rows, width, activation, rms
+):
+    x, norm = torch.randn(rows, 256).to(dtype), random_norm(width, rms)
+    residual, bias, up_bias = torch.randn(rows, width), torch.randn(width), torch.randn(80)
+    residual[0, 5], norm.weight[5] = 1e5, 2  # a massive activation, beyond fp16
+    down, *up = (
+        Weight("float", (torch.randn(shape) * 0.1).to(dtype))
+        for shape in [(width, 256), (40, width), (40, width)]
+    )
+    ours, results = TritonBackend(dtype, quantization, DEVICE), []
+    ours.gpu = dataclasses.replace(ours.gpu, multiprocessors=max(4, ours.gpu.multiprocessors))
+    for ops, move in (ours, moved), (TorchBackend(F32, quantization), lambda x: x):
+        update = ops.row_parallel(move(x), ops.matrix([down]), SingleRank())
+        normed, total = ops.add_norm(update, *map(move, (bias, residual, norm)), 0.5)
+        assert isinstance(normed, HalfNormed) == (ops is ours and rms and dtype != F16)
+        matrix = ops.matrix(up, gated=activation == "swiglu")
+        y = ops.linear(normed, matrix, move(up_bias), activation)
+        results.append((y, total, ops.add_norm(torch.zeros_like(total), None, normed, None)[1]))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, dtype)
 
 
 @pytest.mark.parametrize(

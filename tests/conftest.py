@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import sys
 
 import pytest
 
@@ -16,6 +17,13 @@ def pytest_configure():
         from quick_interpreter import speed_up
 
         speed_up()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Before any fixture: peft and transformers draw new weights from torch's global generator."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 def pytest_collection_modifyitems(items):

@@ -75,6 +75,8 @@ def test_a_dead_rank_stops_the_job_without_failing_rows(unbroken, tiny, tmp_path
 )
 def test_a_lost_replica_stops_the_job(unbroken, tiny, tmp_path, monkeypatch, sent, cause):
     monkeypatch.setenv("GPT3DIST_TIMEOUT", "1")
+    # Given all its rows at once, the replica could have answered them before the signal.
+    monkeypatch.setattr("gpt3dist.jobs.dispatcher._MOST_HELD", 16)
     engine = {"dp": 2, "device": "cpu", "kv_memory": "300KiB"}  # so that rows end a few at a time
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(

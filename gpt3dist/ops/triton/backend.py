@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,7 +32,7 @@ from gpt3dist.ops.triton.experts import experts
 from gpt3dist.ops.triton.gpu import describe
 from gpt3dist.ops.triton.language import INTERPRETED
 from gpt3dist.ops.triton.lora import TileBuffer, add_lora, cut_tiles
-from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS, linear, linear_into_norm, row_count
+from gpt3dist.ops.triton.matmul import SMALL_BATCH_ROWS, Normed, linear, linear_into_norm, row_count
 from gpt3dist.ops.triton.norm import AddNorm, add_norm
 from gpt3dist.ops.triton.program import GRAPH_OUTPUTS, GRAPH_ROWS, GraphProgram
 from gpt3dist.ops.triton.split_norm import HalfNormed
@@ -46,9 +46,6 @@ class Matmul(NamedTuple):
 
     x: Tensor
     matrix: TorchMatrix
-
-
-Normed: TypeAlias = AddNorm | HalfNormed | Tensor
 
 
 class TritonBackend(TorchBackend):
@@ -183,8 +180,13 @@ class TritonBackend(TorchBackend):
         scale: float = 1.0,
     ) -> tuple[Normed, Tensor]:
         residual = None if residual is None else self._rows(residual)
-        splits = norm and norm.rms and norm.bias is None
-        if isinstance(update, Matmul) and residual is not None and norm and splits:
+        if (
+            isinstance(update, Matmul)
+            and residual is not None
+            and norm
+            and norm.rms
+            and norm.bias is None
+        ):
             half = linear_into_norm(*update, bias, residual, scale, norm, self.gpu)
             return half, half.total
         update = self._rows(update)

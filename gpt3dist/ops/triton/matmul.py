@@ -1,6 +1,6 @@
 """Linear layers: `matvec` for one row, a split-K kernel for few rows and W8A8, else cuBLAS."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -32,6 +32,9 @@ SMALL_BATCH_ROWS = 16
 PACKED_ROWS = 128
 _COLUMNS = 64  # of a tile, except for int8 prompts
 _STAGED_BYTES = 88 * 1024  # of tiles in flight; a program has 99 KiB on any GPU since Ampere
+
+# A matmul's input: rows, or a norm that the matmul is to compute or to finish.
+Normed: TypeAlias = AddNorm | HalfNormed | Tensor
 
 
 class MatmulTiling(NamedTuple):
@@ -191,12 +194,12 @@ def matmul_kernel(
     tl.store(target, result, row_live[:, None] & (column < WIDTH))
 
 
-def row_count(x: AddNorm | HalfNormed | Tensor) -> int:
+def row_count(x: Normed) -> int:
     return len(x if isinstance(x, Tensor) else x.total)
 
 
 def linear(
-    x: AddNorm | HalfNormed | Tensor,
+    x: Normed,
     matrix: TorchMatrix,
     bias: Tensor | None,
     activation: Activation | None,
